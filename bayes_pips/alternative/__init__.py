@@ -1,0 +1,1 @@
+"""The error event, its probability, draws given it, and the optimal rate."""

@@ -1,0 +1,32 @@
+"""Checks on scalar arguments and on sizes, shared by every layer."""
+
+import math
+from numbers import Integral, Real
+
+import psutil
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: object, *, positive: bool = False, maximum: float = math.inf) -> float:
+    """A finite number from 0 to `maximum`; `positive` excludes 0."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        result = float(value)
+        if math.isfinite(result) and 0 <= result <= maximum and (result > 0 or not positive):
+            return result
+    limits = ("above 0" if positive else "0 or more") + (f" and at most {maximum:g}" * (maximum < math.inf))
+    raise ValueError(f"{name} must be a finite number, {limits}, not {value!r}.")
+
+
+def require_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse a job of `size` bytes before it starts, if it needs more than half of the machine's memory."""
+    limit = psutil.virtual_memory().total / 2
+    if size > limit:
+        raise ValueError(
+            f"{what} would need about {size / 1e9:,.1f} GB of memory, and the limit is "
+            f"{limit / 1e9:,.1f} GB (half of this machine's). {remedy}"
+        )

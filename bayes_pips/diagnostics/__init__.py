@@ -1,0 +1,1 @@
+"""Contraction curves and their plots."""

@@ -1,0 +1,1 @@
+"""Priors, the likelihood, the conjugate shortcut and tail-safe samplers."""

@@ -1,0 +1,1 @@
+"""MDP files, Gymnasium environments and saved results."""

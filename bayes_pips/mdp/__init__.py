@@ -1,0 +1,1 @@
+"""The MDP, planning, sufficient statistics and rollouts."""

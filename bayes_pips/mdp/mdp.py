@@ -1,0 +1,269 @@
+"""A validated tabular MDP."""
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+
+from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.mdp.arrays import Order, flags, per_transition, transition_array
+from bayes_pips.mdp.outcomes import Outcomes, group_outcomes
+from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
+
+
+class MDP:
+    """A tabular MDP.
+
+    Args:
+        transitions: Probabilities, `([stage,] state, action, next_state)`, dense or SciPy sparse.
+        rewards: `([stage,] state, action)`, or with a `next_state` axis if they come with the transition.
+        reward_std: The standard deviation of the Gaussian noise added to each reward.
+        initial: The start state's label, or a distribution over states.
+        horizon: The number of stages. Needed when there is no stage axis.
+        terminated: True where the episode ends. Shaped like `rewards`, or `(state,)` for terminal states.
+        available: False for the `([stage,] state, action)` that cannot be taken. Their rows are ignored.
+        reward_range: Bounds on the mean rewards, for the prior. By default [0, 1], widened to hold them.
+        state_labels, action_labels: Names for results and messages. By default, the indices.
+        order: "action-first" reads `(action, state, next_state)`, as pymdptoolbox writes it.
+    """
+
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: Any,
+        *,
+        reward_std: float = 1.0,
+        initial: ArrayLike | Hashable = 0,
+        horizon: int | None = None,
+        terminated: ArrayLike | None = None,
+        available: ArrayLike | None = None,
+        reward_range: tuple[float, float] | None = None,
+        state_labels: Sequence[Hashable] | None = None,
+        action_labels: Sequence[Hashable] | None = None,
+        order: Order | None = None,
+    ) -> None:
+        rows, order = transition_array(transitions, order)
+        staged = rows.ndim == 4
+        if staged:
+            horizon = len(rows) if horizon is None else horizon
+        states, actions = rows.shape[-3:-1]
+        sizes = (horizon, states, actions)
+        labels = Labels.of(states, actions, state_labels, action_labels)
+        rows = rows.reshape(-1, states, actions, states)
+        _check_stages(len(rows), horizon)
+        payoffs = per_transition("rewards", rewards, sizes, staged=staged, order=order)
+        ends = np.zeros(states) if terminated is None else np.asarray(terminated)
+        if ends.shape != (states,):
+            ends = per_transition("terminated", ends, sizes, staged=staged, order=order)
+        ends = flags("terminated", ends)
+        allowed = np.ones((states, actions)) if available is None else available
+        allowed = flags("available", per_transition("available", allowed, sizes, staged=True))
+        if allowed.shape[-1] > 1 or not allowed.any():
+            raise ValueError("available must mark at least one ([stage,] state, action), with no other axis.")
+
+        shape = np.broadcast_shapes(rows.shape, payoffs.shape, ends.shape, allowed.shape)
+        # Listing each row's first entry too lets validation see a row of zeros.
+        listed = allowed & ((rows != 0) | (np.arange(states) == 0))
+        stage, state, action, next_state = where = np.nonzero(np.broadcast_to(listed, shape))
+        columns = (np.broadcast_to(column, shape)[where] for column in (rows, payoffs, ends))
+        outcomes = group_outcomes(shape[:3], (stage, state, action), Outcomes(next_state, *columns), labels)
+        self._set(outcomes, labels, horizon, initial, reward_std, reward_range)
+        # Arrays also say what the transitions of probability 0 would do, which a prior may allow.
+        if ends.any():
+            self.continuation = np.broadcast_to(1.0 - ends, shape)
+        if payoffs.shape[-1] > 1 and np.isfinite(payoffs).all() and np.ptp(payoffs, axis=-1).any():
+            self.transition_rewards = np.broadcast_to(payoffs.copy(), shape)
+
+    @classmethod
+    def from_outcomes(
+        cls,
+        state: ArrayLike,
+        action: ArrayLike,
+        next_state: ArrayLike,
+        probability: ArrayLike,
+        reward: ArrayLike,
+        *,
+        state_labels: Sequence[Hashable],
+        action_labels: Sequence[Hashable],
+        stage: ArrayLike | None = None,
+        terminated: ArrayLike | None = None,
+        horizon: int | None = None,
+        initial: ArrayLike | Hashable = 0,
+        reward_std: float = 0.0,
+        reward_range: tuple[float, float] | None = None,
+    ) -> "MDP":
+        """An MDP from columns with one entry for each outcome.
+
+        States and actions are indices into their labels, and stages count from 0. An action with no outcome
+        is unavailable. A transition may be listed more than once, with different rewards or termination.
+        """
+        labels = Labels.of(len(state_labels), len(action_labels), state_labels, action_labels)
+        states, actions = len(labels.states), len(labels.actions)
+        chances = np.asarray(probability, dtype=float)
+        if chances.ndim != 1 or chances.size == 0:
+            raise ValueError("probability must list at least one outcome.")
+        zeros = np.zeros(len(chances), int)
+
+        def column(name: str, values: ArrayLike | None, limit: float | None = None) -> np.ndarray:
+            array = zeros if values is None else np.asarray(values)
+            if array.shape != zeros.shape:
+                raise ValueError(f"{name} must have {len(zeros)} entries, as probability does.")
+            if limit is not None and (
+                array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= limit
+            ):
+                raise ValueError(f"{name} must hold whole numbers from 0 and below {limit}.")
+            return array if limit is None else array.astype(int)
+
+        stages = column("stage", stage, math.inf)
+        stage_count = int(stages.max()) + 1
+        if stage is not None:
+            horizon = stage_count if horizon is None else horizon
+            if stage_count != horizon:
+                raise ValueError(f"horizon is {horizon}, but the outcomes cover {stage_count} stages.")
+        listed = Outcomes(
+            column("next_state", next_state, states),
+            chances,
+            column("reward", reward).astype(float),
+            flags("terminated", column("terminated", terminated)),
+        )
+        cells = (stages, column("state", state, states), column("action", action, actions))
+        mdp = cls.__new__(cls)
+        outcomes = group_outcomes((stage_count, states, actions), cells, listed, labels)
+        mdp._set(outcomes, labels, horizon, initial, reward_std, reward_range)
+        return mdp
+
+    def _set(
+        self,
+        outcomes: Outcomes,
+        labels: Labels,
+        horizon: int | None,
+        initial: ArrayLike | Hashable,
+        reward_std: float,
+        reward_range: tuple[float, float] | None,
+    ) -> None:
+        self.outcomes = outcomes
+        self.labels = labels
+        self.states, self.actions = len(labels.states), len(labels.actions)
+        self.horizon = None if horizon is None else whole_number("horizon", horizon)
+        require_memory(
+            32.0 * (self.horizon or 1) * self.states * self.actions,
+            f"Planning over a horizon of {self.horizon or 1:,} with {self.states:,} states",
+            "Shorten the horizon.",
+        )
+        self.initial = start_distribution(initial, labels)
+        self.reward_std = number("reward_std", reward_std)
+        self.reward_range = self._range_of_means(reward_range)
+        self._refuse_dead_ends()
+
+    def _range_of_means(self, declared: tuple[float, float] | None) -> tuple[float, float]:
+        if declared is None:
+            least, greatest = self.outcomes.reward_extremes
+            return min(0.0, float(least.min())), max(1.0, float(greatest.max()))
+        low, high = checked_range(declared)
+        slack = 1e-12 * (high - low)
+        outside = self.outcomes.available & (
+            (self.mean_rewards < low - slack) | (self.mean_rewards > high + slack)
+        )
+        if outside.any():
+            raise ValueError(
+                f"The mean reward at {self.labels.first(outside)} is {self.mean_rewards[outside][0]:g}, "
+                f"outside reward_range [{low:g}, {high:g}]."
+            )
+        return low, high
+
+    def _refuse_dead_ends(self) -> None:
+        outcomes = self.outcomes
+        stuck = ~outcomes.available.any(-1)
+        if not stuck.any():
+            return
+        goes_on = (outcomes.probability > 0) & ~outcomes.terminated
+        here = self.initial > 0
+        steps = len(stuck) if len(stuck) > 1 else min(self.horizon or self.states, self.states)
+        for step in range(steps):
+            stage = min(step, len(stuck) - 1)
+            if (here & stuck[stage]).any():
+                cell = self.labels.cell(step if len(stuck) > 1 else None, int((here & stuck[stage]).argmax()))
+                raise ValueError(
+                    f"An episode can be at {cell}, which has no action. Give it one, or, if episodes end "
+                    "there, mark the transitions into it as terminated."
+                )
+            here = np.bincount(outcomes.next_state[stage, here][goes_on[stage, here]], None, self.states) > 0
+
+    def _by_stage(self, array: np.ndarray) -> np.ndarray:
+        return array[0] if self.horizon is None else np.broadcast_to(array, (self.horizon, *array.shape[1:]))
+
+    @cached_property
+    def transitions(self) -> Float[np.ndarray, "*stage state action state"]:
+        """Transition probabilities. The rows of unavailable actions are 0."""
+        return self._by_stage(self.outcomes.total_by_next_state(self.outcomes.probability))
+
+    @property
+    def rewards(self) -> Float[np.ndarray, "*stage state action"]:
+        """Mean rewards."""
+        return self._by_stage(self.mean_rewards)
+
+    @property
+    def available(self) -> Bool[np.ndarray, "*stage state action"]:
+        return self._by_stage(self.outcomes.available)
+
+    @cached_property
+    def mean_rewards(self) -> Float[np.ndarray, "#stage state action"]:
+        """Mean rewards, with a stage axis of length 1 if the MDP is stationary."""
+        first = self.outcomes.reward[..., :1]
+        # Offsets from the first outcome keep a reward that does not vary exact.
+        return first[..., 0] + (self.outcomes.probability * (self.outcomes.reward - first)).sum(-1)
+
+    @cached_property
+    def transition_rewards(self) -> Float[np.ndarray, "#stage state action state"] | None:
+        """The mean reward of each transition, or None if no reward varies within a cell."""
+        if np.array_equal(*self.outcomes.reward_extremes):
+            return None
+        return self.outcomes.mean_by_next_state(self.outcomes.reward, self.mean_rewards[..., None])
+
+    @cached_property
+    def continuation(self) -> Float[np.ndarray, "#stage state action state"] | None:
+        """The chance that an episode goes on after each transition, or None if it always does."""
+        if not self.outcomes.terminated.any():
+            return None
+        return self.outcomes.mean_by_next_state(~self.outcomes.terminated, 1.0)
+
+    @property
+    def likelihood_std(self) -> float:
+        """σ of the Gaussian reward likelihood, which never understates the spread of the rewards.
+
+        By Hoeffding's lemma, half the width of a cell's rewards bounds their tails as well as their variance.
+        Rewards that never vary get half the reward range, as the likelihood needs σ > 0.
+        """
+        least, greatest = self.outcomes.reward_extremes
+        low, high = self.reward_range
+        return math.hypot(self.reward_std, (greatest - least).max() / 2) or (high - low) / 2
+
+    def require_horizon(self) -> int:
+        if self.horizon is None:
+            raise ValueError("This MDP has no stage axis and no horizon. Pass horizon= when you make it.")
+        return self.horizon
+
+    @cached_property
+    def problem(self) -> Problem:
+        """What an agent may know about this MDP."""
+        self.require_horizon()
+        return Problem(
+            self.initial,
+            self.available,
+            self.continuation,
+            self.reward_range,
+            self.likelihood_std,
+            self.labels,
+        )
+
+    def __repr__(self) -> str:
+        return f"MDP(states={self.states}, actions={self.actions}, horizon={self.horizon})"
+
+
+def _check_stages(stages: int, horizon: int | None) -> None:
+    if stages not in (1, horizon):
+        raise ValueError(f"horizon is {horizon}, but transitions has {stages} stages.")

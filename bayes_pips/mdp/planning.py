@@ -1,0 +1,135 @@
+"""Backward and forward passes over a tabular model, as array code for compiled functions.
+
+An array's stage axis may be shorter than the horizon. Later stages then reuse its last entry, which is how
+parameters are shared between stages.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Structure(NamedTuple):
+    """The known part of a model. A cell's outcomes are the states themselves, unless `successors` lists them."""
+
+    initial: Float[Array, "state"]
+    available: Bool[Array, "stage state action"]
+    successors: Int[Array, "#stage state action outcome"] | None = None
+    continuation: Float[Array, "#stage state action outcome"] | None = None
+    payoffs: Float[Array, "#stage state action outcome"] | None = None
+
+
+class Parameters(NamedTuple):
+    """The part of a model that data inform: transition rows p and mean rewards μ."""
+
+    transitions: Float[Array, "#stage state action outcome"]
+    rewards: Float[Array, "#stage state action"]
+
+
+class Values(NamedTuple):
+    q: Float[Array, "stage state action"]
+    v: Float[Array, "stage state"]
+
+
+def at_stage(array: Array, stage: Array) -> Array:
+    if len(array) == 1:
+        return array[0]
+    return jax.lax.dynamic_index_in_dim(
+        jnp.asarray(array), stage, keepdims=False, allow_negative_indices=False
+    )
+
+
+def outcome_values(structure: Structure, stage: Array, next_values: Float[Array, "state"]) -> Array:
+    """The value of each outcome of each cell, in a shape that broadcasts against the stage's rows."""
+    values = next_values
+    if structure.successors is not None:
+        values = values.at[at_stage(structure.successors, stage)].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+    if structure.continuation is not None:
+        values = values * at_stage(structure.continuation, stage).astype(values.dtype)
+    if structure.payoffs is not None:
+        values = values + at_stage(structure.payoffs, stage).astype(values.dtype)
+    return values
+
+
+def backward(
+    structure: Structure, backup: Callable[[Array, Array], tuple[Array, Array]], dtype: Any
+) -> Values:
+    """Run `backup(stage, next_values) -> (q, v)` from the last stage to the first."""
+    horizon, states, _ = structure.available.shape
+
+    def step(next_values: Array, stage: Array) -> tuple[Array, Values]:
+        values = Values(*backup(stage, next_values))
+        return values.v, values
+
+    return jax.lax.scan(step, jnp.zeros(states, dtype), jnp.arange(horizon), reverse=True)[1]
+
+
+def best_value(q: Array, allowed: Array) -> Array:
+    """The maximum over allowed actions. A state without any is worth 0."""
+    best = jnp.where(allowed, q, -jnp.inf).max(-1)
+    return jnp.where(best == -jnp.inf, 0, best)
+
+
+def greedy(q: Array, allowed: Array) -> Int[Array, "stage state"]:
+    return jnp.where(allowed, q, -jnp.inf).argmax(-1).astype(jnp.int32)
+
+
+def choices(structure: Structure, policy: Int[Array, "stage state"]) -> Bool[Array, "stage state action"]:
+    """The mask that allows only a policy's actions."""
+    return (policy[..., None] == jnp.arange(structure.available.shape[-1])) & structure.available
+
+
+def plan(structure: Structure, parameters: Parameters, allowed: Array | None = None) -> Values:
+    """Optimal values over the `allowed` actions, by default all that are available."""
+    mask = structure.available if allowed is None else allowed
+
+    def backup(stage: Array, next_values: Array) -> tuple[Array, Array]:
+        ahead = at_stage(parameters.transitions, stage) * outcome_values(structure, stage, next_values)
+        q = at_stage(parameters.rewards, stage) + ahead.sum(-1)
+        return q, best_value(q, at_stage(mask, stage))
+
+    return backward(structure, backup, parameters.rewards.dtype)
+
+
+def optimal_policy(structure: Structure, parameters: Parameters) -> Int[Array, "stage state"]:
+    return greedy(plan(structure, parameters).q, structure.available)
+
+
+def arrivals(structure: Structure, stage: Array, flow: Float[Array, "state action outcome"]) -> Array:
+    """The mass that a flow into a stage's outcomes brings to each state of the next stage."""
+    if structure.continuation is not None:
+        flow = flow * at_stage(structure.continuation, stage)
+    if structure.successors is None:
+        return flow.sum((0, 1))
+    return jnp.zeros(len(flow), flow.dtype).at[at_stage(structure.successors, stage)].add(flow)
+
+
+def occupancy(
+    structure: Structure, transitions: Array, policy: Array, sources: Float[Array, "stage state"]
+) -> Float[Array, "stage state action"]:
+    """Expected visits to each cell under a policy's action weights, with mass entering at `sources`."""
+
+    def step(arrived: Array, stage: Array) -> tuple[Array, Array]:
+        visits = (arrived + at_stage(sources, stage))[:, None] * at_stage(policy, stage)
+        return arrivals(structure, stage, visits[..., None] * at_stage(transitions, stage)), visits
+
+    return jax.lax.scan(step, jnp.zeros_like(sources[0]), jnp.arange(len(sources)))[1]
+
+
+def start_sources(structure: Structure) -> Float[Array, "stage state"]:
+    return jnp.zeros(structure.available.shape[:2]).at[0].set(structure.initial)
+
+
+def reachable(structure: Structure, support: Array, allowed: Array) -> Bool[Array, "stage state"]:
+    """The (stage, state) that allowed actions can reach through the outcomes in `support`."""
+
+    def step(here: Array, stage: Array) -> tuple[Array, Array]:
+        flow = (here[:, None] & at_stage(allowed, stage))[..., None] & at_stage(support, stage)
+        return arrivals(structure, stage, flow.astype(float)) > 0, here
+
+    return jax.lax.scan(step, structure.initial > 0, jnp.arange(len(allowed)))[1]

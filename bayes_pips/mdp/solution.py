@@ -1,0 +1,71 @@
+"""Exact planning and policy evaluation in a known MDP."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.planning import Parameters, Structure, choices, plan, reachable
+from bayes_pips.precision import in_float64
+
+# Two values tie when they differ by less than this share of the largest value.
+TIE_TOLERANCE = 1e-10
+
+_plan = jax.jit(plan)
+_reachable = jax.jit(reachable)
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """An MDP's optimal values. `value` is from the start distribution; `q` is −inf for unavailable actions."""
+
+    value: float
+    policy: Int[np.ndarray, "stage state"]
+    q: Float[np.ndarray, "stage state action"]
+    values: Float[np.ndarray, "stage state"]
+    optimal_actions: Bool[np.ndarray, "stage state action"]
+    reachable: Bool[np.ndarray, "stage state"]
+    tolerance: float
+
+    @property
+    def ties(self) -> Int[np.ndarray, "tie 2"]:
+        """The (stage, state) pairs that some policy can reach and that have several optimal actions."""
+        return np.argwhere(self.reachable & (self.optimal_actions.sum(-1) > 1))
+
+    def __repr__(self) -> str:
+        return f"Solution(value={self.value:.10g}, ties={len(self.ties)})"
+
+
+def true_model(mdp: MDP) -> tuple[Structure, Parameters]:
+    mdp.require_horizon()
+    outcomes: Any = mdp.outcomes
+    known: Any = (mdp.initial, mdp.available, outcomes.next_state, 1.0 - outcomes.terminated)
+    means: Any = mdp.mean_rewards
+    return Structure(*known), Parameters(outcomes.probability, means)
+
+
+@in_float64
+def solve(mdp: MDP) -> Solution:
+    """Optimal values by backward induction. The policy takes the first of tied actions."""
+    structure, parameters = true_model(mdp)
+    q, values = map(np.asarray, _plan(structure, parameters))
+    within_reach = np.asarray(_reachable(structure, parameters.transitions > 0, structure.available))
+    scale = max(np.abs(values[within_reach]).max(), np.abs(mdp.rewards[within_reach]).max())
+    tolerance = float(TIE_TOLERANCE * scale)
+    q = np.where(mdp.available, q, -np.inf)
+    optimal = q >= values[..., None] - tolerance
+    return Solution(
+        float(mdp.initial @ values[0]), optimal.argmax(-1), q, values, optimal, within_reach, tolerance
+    )
+
+
+@in_float64
+def evaluate(mdp: MDP, policy: ArrayLike) -> float:
+    """A policy's expected return from the start distribution."""
+    structure, parameters = true_model(mdp)
+    actions: Any = mdp.problem.policy(policy)
+    return float(mdp.initial @ np.asarray(_plan(structure, parameters, choices(structure, actions)).v)[0])
