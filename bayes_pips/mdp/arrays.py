@@ -43,7 +43,10 @@ def transition_array(transitions: Any, order: Order | None) -> tuple[np.ndarray,
     array = dense("transitions", transitions)
     if sparse.issparse(transitions) and array.ndim == 2 and len(array) % array.shape[1] == 0:
         states = array.shape[1]
-        array = array.reshape((-1, states, states) if order == "action-first" else (states, -1, states))
+        by_state, by_action = array.reshape(states, -1, states), array.reshape(-1, states, states)
+        if order is None:
+            _warn_if_order_matters(by_state, by_action, "The rows are stacked in one matrix")
+        array = by_action if order == "action-first" else by_state
     elif (
         order is None
         and _lists_sparse_matrices(transitions)
@@ -51,7 +54,7 @@ def transition_array(transitions: Any, order: Order | None) -> tuple[np.ndarray,
     ):
         order = "action-first"
     elif order is None and array.ndim == 3 and len(set(array.shape)) == 1:
-        _warn_if_order_matters(array)
+        _warn_if_order_matters(array, array, "There are as many actions as states")
     if array.ndim not in (3, 4) or array.size == 0:
         raise ValueError(
             f"transitions must have shape ([stage,] state, action, next state), not {array.shape}."
@@ -67,10 +70,10 @@ def transition_array(transitions: Any, order: Order | None) -> tuple[np.ndarray,
     return array, order or "state-first"
 
 
-def _warn_if_order_matters(cube: np.ndarray) -> None:
-    if not np.array_equal(cube, cube.swapaxes(0, 1), equal_nan=True):
+def _warn_if_order_matters(by_state: np.ndarray, by_action: np.ndarray, cause: str) -> None:
+    if not np.array_equal(by_state, by_action.swapaxes(0, 1), equal_nan=True):
         warnings.warn(
-            "There are as many actions as states, so the shape of transitions does not show their order. "
+            f"{cause}, so the shape of transitions does not show their order. "
             "They are read as (state, action, next state). Pass order='state-first' to confirm that, or "
             "order='action-first' for (action, state, next state), as in pymdptoolbox.",
             stacklevel=4,
@@ -90,6 +93,8 @@ def per_transition(
     transition_shape = (actions, states, states) if order == "action-first" else (states, actions, states)
     if array.shape == (states, actions):
         return array[None, :, :, None]
+    if sparse.issparse(values) and array.shape == (states * actions, states):
+        array = array.reshape(transition_shape)
     by_stage = array.shape[1:] == (states, actions) and len(array) in stages
     by_transition = array.shape == transition_shape or (
         array.shape[1:] == transition_shape and len(array) in stages

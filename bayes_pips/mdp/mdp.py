@@ -46,6 +46,7 @@ class MDP:
         action_labels: Sequence[Hashable] | None = None,
         order: Order | None = None,
     ) -> None:
+        horizon = _checked_horizon(horizon)
         rows, order = transition_array(transitions, order)
         staged = rows.ndim == 4
         if staged:
@@ -56,7 +57,7 @@ class MDP:
         rows = rows.reshape(-1, states, actions, states)
         _check_stages(len(rows), horizon)
         payoffs = per_transition("rewards", rewards, sizes, staged=staged, order=order)
-        ends = np.zeros(states) if terminated is None else np.asarray(terminated)
+        ends: np.ndarray = np.zeros(states) if terminated is None else np.asarray(terminated)
         if ends.shape != (states,):
             ends = per_transition("terminated", ends, sizes, staged=staged, order=order)
         ends = flags("terminated", ends)
@@ -64,10 +65,18 @@ class MDP:
         allowed = flags("available", per_transition("available", allowed, sizes, staged=True))
         if allowed.shape[-1] > 1 or not allowed.any():
             raise ValueError("available must mark at least one ([stage,] state, action), with no other axis.")
+        if ends.ndim == 1:
+            # A terminal state needs no transitions of its own.
+            allowed = allowed & (~ends[:, None, None] | rows.any(-1, keepdims=True))
 
         shape = np.broadcast_shapes(rows.shape, payoffs.shape, ends.shape, allowed.shape)
         # Listing each row's first entry too lets validation see a row of zeros.
         listed = allowed & ((rows != 0) | (np.arange(states) == 0))
+        require_memory(
+            200.0 * np.count_nonzero(listed) * shape[0] / len(listed),
+            f"An MDP with {states:,} states, {actions:,} actions and {shape[0]:,} distinct stages",
+            "Leave out the stage axis if stages are alike, or merge states or actions.",
+        )
         stage, state, action, next_state = where = np.nonzero(np.broadcast_to(listed, shape))
         columns = (np.broadcast_to(column, shape)[where] for column in (rows, payoffs, ends))
         outcomes = group_outcomes(shape[:3], (stage, state, action), Outcomes(next_state, *columns), labels)
@@ -118,6 +127,7 @@ class MDP:
                 raise ValueError(f"{name} must hold whole numbers from 0 and below {limit}.")
             return array if limit is None else array.astype(int)
 
+        horizon = _checked_horizon(horizon)
         stages = column("stage", stage, math.inf)
         stage_count = int(stages.max()) + 1
         if stage is not None:
@@ -148,7 +158,7 @@ class MDP:
         self.outcomes = outcomes
         self.labels = labels
         self.states, self.actions = len(labels.states), len(labels.actions)
-        self.horizon = None if horizon is None else whole_number("horizon", horizon)
+        self.horizon = horizon
         require_memory(
             32.0 * (self.horizon or 1) * self.states * self.actions,
             f"Planning over a horizon of {self.horizon or 1:,} with {self.states:,} states",
@@ -177,7 +187,7 @@ class MDP:
 
     def _refuse_dead_ends(self) -> None:
         outcomes = self.outcomes
-        stuck = ~outcomes.available.any(-1)
+        stuck = ~np.asarray(outcomes.available.any(-1))
         if not stuck.any():
             return
         goes_on = (outcomes.probability > 0) & ~outcomes.terminated
@@ -189,7 +199,7 @@ class MDP:
                 cell = self.labels.cell(step if len(stuck) > 1 else None, int((here & stuck[stage]).argmax()))
                 raise ValueError(
                     f"An episode can be at {cell}, which has no action. Give it one, or, if episodes end "
-                    "there, mark the transitions into it as terminated."
+                    "there, mark the transitions into it as terminated (read_mdp takes terminal_states=)."
                 )
             here = np.bincount(outcomes.next_state[stage, here][goes_on[stage, here]], None, self.states) > 0
 
@@ -262,6 +272,10 @@ class MDP:
 
     def __repr__(self) -> str:
         return f"MDP(states={self.states}, actions={self.actions}, horizon={self.horizon})"
+
+
+def _checked_horizon(horizon: int | None) -> int | None:
+    return None if horizon is None else whole_number("horizon", horizon)
 
 
 def _check_stages(stages: int, horizon: int | None) -> None:

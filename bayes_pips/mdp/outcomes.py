@@ -22,7 +22,7 @@ class Outcomes(NamedTuple):
 
     @property
     def available(self) -> Bool[np.ndarray, "#stage state action"]:
-        return self.probability.any(-1)
+        return np.asarray(self.probability.any(-1))
 
     @property
     def reward_extremes(self) -> tuple[np.ndarray, np.ndarray]:
