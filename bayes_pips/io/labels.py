@@ -1,0 +1,82 @@
+"""States and actions as files and command lines spell them."""
+
+import re
+import unicodedata
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+Start = ArrayLike | Hashable | Mapping[Any, float]
+
+_NUMBER = re.compile(r"[+-]?((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)([eE][+-]?\d\d?)?")
+_ZERO_PADDED = re.compile(r"0\d+")
+
+
+def parse_label(text: str) -> int | float | str:
+    """The number that `text` spells, so that 1, +1 and 1.0 are one label, or else the text itself."""
+    plain = text.replace("−", "-")
+    if not _NUMBER.fullmatch(plain):
+        return unicodedata.normalize("NFC", text)
+    value = Decimal(plain)
+    return int(value) if value == int(value) else float(value)
+
+
+def index_labels(texts: Sequence[str]) -> tuple[np.ndarray, tuple[Hashable, ...]]:
+    """Each text's index among the distinct labels, and those labels: numbers in order, then text."""
+    parsed = [parse_label(text) for text in texts]
+    if any(_ZERO_PADDED.fullmatch(text) for text in texts):
+        # Among codes such as 00 and 01, 10 is a code too.
+        parsed = [str(label) for label in parsed]
+    labels = tuple(sorted(set(parsed), key=lambda label: (isinstance(label, str), label)))
+    position = {label: index for index, label in enumerate(labels)}
+    return np.array([position[label] for label in parsed], int), labels
+
+
+def find_state(keyword: str, state: Any, labels: Sequence[Hashable]) -> int:
+    """The index of a state that is given as its label or as the text of its label."""
+    for spelling in (state, parse_label(str(state).strip()), str(state)):
+        if spelling in labels:
+            return labels.index(spelling)
+    raise ValueError(f"{keyword} names {state!r}, which is not a state. The states are {listing(labels)}.")
+
+
+def state_mask(keyword: str, states: Iterable[Hashable] | Hashable, labels: Sequence[Hashable]) -> np.ndarray:
+    """True for the named states, or for the one named state."""
+    if states is None:
+        states = []
+    named = states if isinstance(states, Iterable) and not isinstance(states, str) else [states]
+    mask = np.zeros(len(labels), bool)
+    for state in named:
+        if isinstance(state, bool | np.bool_):
+            raise ValueError(f"{keyword} must list states by their labels, not as true and false.")
+        mask[find_state(keyword, state, labels)] = True
+    return mask
+
+
+def start_weights(initial: Start | None, labels: Sequence[Hashable]) -> np.ndarray:
+    """Start probabilities from a label, a mapping from labels or a vector. None is the state labelled 0."""
+    if initial is None:
+        if 0 not in labels:
+            raise ValueError(
+                f"No state is labelled 0, so say where episodes start: set initial to one of "
+                f"{listing(labels)}, or to a distribution."
+            )
+        initial = 0
+    if isinstance(initial, Mapping | pd.Series):
+        chances = list(initial.items())
+    elif np.ndim(initial) == 0:  # type: ignore[arg-type]
+        chances = [(np.asarray(initial).item(), 1.0)]
+    else:
+        return np.asarray(initial, dtype=float)
+    weights = np.zeros(len(labels))
+    for state, chance in chances:
+        weights[find_state("initial", state, labels)] += chance
+    return weights
+
+
+def listing(names: Sequence[Hashable], limit: int = 12) -> str:
+    return ", ".join(map(repr, names[:limit])) + ", ..." * (len(names) > limit)
