@@ -1,8 +1,8 @@
-"""64-bit arithmetic, scoped to a call so that importing the package changes no JAX setting."""
+"""How the package runs JAX. Every setting is scoped to a call, so importing it changes none."""
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -19,3 +19,9 @@ def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
             return function(*args, **kwargs)
 
     return scoped
+
+
+def compiled(**jit_options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit` for a job that keeps to one core. The arrays are small, so the cores share out whole jobs."""
+    serial = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return functools.partial(jax.jit, compiler_options=serial, **jit_options)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 
@@ -81,7 +82,7 @@ def greedy(q: Array, allowed: Array) -> Int[Array, "stage state"]:
 
 def choices(structure: Structure, policy: Int[Array, "stage state"]) -> Bool[Array, "stage state action"]:
     """The mask that allows only a policy's actions."""
-    return (policy[..., None] == jnp.arange(structure.available.shape[-1])) & structure.available
+    return (policy[..., None] == np.arange(structure.available.shape[-1])) & structure.available
 
 
 def plan(structure: Structure, parameters: Parameters, allowed: Array | None = None) -> Values:
@@ -133,3 +134,8 @@ def reachable(structure: Structure, support: Array, allowed: Array) -> Bool[Arra
         return arrivals(structure, stage, flow.astype(float)) > 0, here
 
     return jax.lax.scan(step, structure.initial > 0, jnp.arange(len(allowed)))[1]
+
+
+def pool_stages(by_stage: Array, stages: int) -> Array:
+    """Collect a quantity of each stage onto parameters with this many stages."""
+    return by_stage.sum(0, keepdims=True) if stages == 1 else by_stage[:stages]

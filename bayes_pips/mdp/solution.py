@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.planning import Parameters, Structure, choices, plan, reachable
+from bayes_pips.mdp.planning import Parameters, Structure, choices, occupancy, plan, reachable, start_sources
 from bayes_pips.precision import in_float64
 
 # Two values tie when they differ by less than this share of the largest value.
@@ -69,3 +69,15 @@ def evaluate(mdp: MDP, policy: ArrayLike) -> float:
     structure, parameters = true_model(mdp)
     actions: Any = mdp.problem.policy(policy)
     return float(mdp.initial @ np.asarray(_plan(structure, parameters, choices(structure, actions)).v)[0])
+
+
+@jax.jit
+def _visits(structure: Structure, transitions: jax.Array, weights: jax.Array) -> jax.Array:
+    return occupancy(structure, transitions, weights, start_sources(structure))
+
+
+@in_float64
+def visit_probabilities(mdp: MDP, weights: np.ndarray) -> Float[np.ndarray, "stage state action"]:
+    """The chance of visiting each cell under a policy given as action probabilities."""
+    structure, parameters = true_model(mdp)
+    return np.array(_visits(structure, parameters.transitions, weights))

@@ -1,0 +1,57 @@
+"""Draws from the posterior given that a policy is not good enough."""
+
+import warnings
+
+import jax
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+from scipy.special import softmax
+
+from bayes_pips.alternative.importance import Goal
+from bayes_pips.alternative.probability import estimate
+from bayes_pips.alternative.weights import systematic_resample
+from bayes_pips.checks import number
+from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.precision import in_float64
+
+
+@in_float64
+def sample_alternatives(
+    posterior: Posterior, policy: ArrayLike, draws: int, *, epsilon: float = 0.0, seed: int = 0
+) -> xr.DataTree:
+    """Equally weighted draws in which `policy` is not ε-optimal, in a `posterior` group.
+
+    The group's attributes give `log_prob`, `stderr`, `reliable`, and the draws' effective size `ess`, which
+    allows for repeats.
+    """
+    actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
+    generator, knowledge = seeded(seed), posterior.knowledge
+    # The rows that cannot affect a return are independent of Alt, so plain draws supply them.
+    result = posterior.draw(draws, random_key(generator))
+    found, _ = estimate(knowledge, posterior.eta, actions, epsilon, Goal(0.05, max(draws, 1000)), generator)
+    if found.log_prob == -np.inf:
+        raise ValueError(
+            "There are no alternatives to draw: the policy is good enough in every MDP that the prior allows."
+        )
+    if found.points is None or found.log_weights is None:
+        raise ValueError(
+            f"No alternative could be drawn: {found.doubt}. A smaller epsilon or eta makes them likelier."
+        )
+    if found.doubt:
+        warnings.warn(f"These draws may not represent the alternative set: {found.doubt}.", stacklevel=3)
+    order = generator.permutation(len(found.points))
+    chosen = generator.permutation(
+        order[systematic_resample(softmax(found.log_weights[order]), draws, generator)]
+    )
+    rows, rewards = jax.vmap(knowledge.belief(posterior.eta).parameters)(found.points[chosen])
+    result.transitions[:, : knowledge.row_stages] = rows  # type: ignore[index]
+    return posterior.labelled(
+        result._replace(rewards=np.asarray(rewards)),  # type: ignore[arg-type]
+        epsilon=epsilon,
+        log_prob=found.log_prob,
+        stderr=found.stderr,
+        reliable=int(not found.doubt),
+        ess=float(min(draws**2 / (np.bincount(chosen) ** 2).sum(), found.ess)),
+    )

@@ -1,0 +1,166 @@
+"""The error event: the draws in which a policy is not good enough. Everything else uses this definition."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.mdp.planning import (
+    Parameters,
+    Structure,
+    Values,
+    at_stage,
+    backward,
+    best_value,
+    choices,
+    greedy,
+    occupancy,
+    outcome_values,
+    plan,
+    pool_stages,
+    reachable,
+    start_sources,
+)
+
+# A lead smaller than this share of the largest possible return is rounding, not an advantage.
+_ROUNDING = 1e-14
+
+# A deviation is the flat index of a (stage, state, action) that the policy does not take.
+Deviation = Int[Array, ""]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Event:
+    """Alt(π).
+
+    With ε > 0, a draw is in it when V* − V^π > ε from the start distribution. With ε = 0 (`exact`), when π's
+    action is not greedy for Q* at some (stage, state) in `scope`. At the latest such stage, π is greedy
+    everywhere later in scope, so Q* can be replaced by the values of following π in scope and acting
+    optimally outside it.
+    """
+
+    structure: Structure
+    policy: Int[Array, "stage state"]
+    scope: Bool[Array, "stage state"]
+    threshold: Float[Array, ""]
+    exact: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, knowledge: Knowledge, policy: Array, epsilon: Any, exact: bool, known: Array) -> "Event":
+        """`known` marks the (stage, state) that the exact event may include."""
+        structure, support = knowledge.structure, knowledge.concentration > 0
+        if exact:
+            scope = reachable(structure, support, choices(structure, policy)) & known
+        else:
+            scope = reachable(structure, support, structure.available)
+        largest = (jnp.abs(knowledge.reward_low) + knowledge.reward_width).max()
+        if structure.payoffs is not None:
+            largest += jnp.abs(structure.payoffs).max()
+        return cls(structure, policy, scope, epsilon + _ROUNDING * len(policy) * largest, exact)
+
+    @property
+    def deviations(self) -> Bool[Array, "stage state action"]:
+        return self.scope[..., None] & self.structure.available & ~choices(self.structure, self.policy)
+
+    @property
+    def _followed(self) -> Bool[Array, "stage state action"]:
+        """The actions open to the policy's side of the comparison."""
+        own = choices(self.structure, self.policy)
+        return jnp.where(self.scope[..., None], own, self.structure.available) if self.exact else own
+
+    def _forced(self, deviation: Deviation) -> tuple[Array, Array]:
+        """Masks of a deviation's (stage, state, 1) and of its cell."""
+        shape = self.structure.available.shape
+        cells = jnp.arange(self.structure.available.size).reshape(shape)
+        return cells[..., :1] == deviation - deviation % shape[-1], cells == deviation
+
+    def _rival_actions(self, deviation: Deviation | None) -> Bool[Array, "stage state action"]:
+        if deviation is None:
+            return self.structure.available
+        return jnp.where(*self._forced(deviation), self.structure.available)
+
+    def advantages(self, parameters: Parameters) -> Float[Array, "stage state action"]:
+        """How far each action leads the policy's, less the threshold."""
+        values = plan(self.structure, parameters, self._followed)
+        return values.q - values.v[..., None] - self.threshold
+
+    def margin(self, parameters: Parameters, deviation: Deviation | None = None) -> Float[Array, ""]:
+        """Positive in Alt. With a deviation, positive in the part of Alt where making it is enough."""
+        if self.exact:
+            advantages = self.advantages(parameters)
+            if deviation is None:
+                return jnp.where(self.deviations, advantages, -jnp.inf).max()
+            return advantages.ravel()[deviation]
+        sides = jnp.stack([self._rival_actions(deviation), self._followed])
+        rival, own = jax.vmap(lambda allowed: plan(self.structure, parameters, allowed).v[0])(sides)
+        return self.structure.initial @ (rival - own) - self.threshold
+
+    def contains(self, parameters: Parameters) -> Bool[Array, ""]:
+        return self.margin(parameters) > 0
+
+    def leading_deviation(self, parameters: Parameters) -> Deviation:
+        """The deviation that gains most in a draw, or that loses least."""
+        if self.exact:
+            gains = self.advantages(parameters)
+        else:
+            structure = self.structure
+            q = plan(structure, parameters).q
+            best = choices(structure, greedy(q, structure.available))
+            visits = occupancy(structure, parameters.transitions, best, start_sources(structure)).sum(-1)
+            gains = q - jnp.take_along_axis(q, self.policy[..., None], -1)
+            gains = jnp.where(gains > 0, gains * visits[..., None], gains)
+        return jnp.where(self.deviations, gains, -jnp.inf).argmax().astype(jnp.int32)
+
+    def linearise(
+        self, parameters: Parameters, deviation: Deviation | None = None
+    ) -> tuple[Array, Parameters]:
+        """The margin, and its gradient: d in the rewards and d·V in the rows, for occupancy d."""
+        structure = self.structure
+
+        def side(allowed: Array, sources: Array, change: Any = 0) -> tuple[Values, Parameters]:
+            values = plan(structure, parameters, allowed)
+            weights = choices(structure, greedy(values.q, allowed)) + change
+            visits = occupancy(structure, parameters.transitions, weights, sources)
+            later = jnp.concatenate([values.v[1:], jnp.zeros_like(values.v[:1])])
+            rows = jax.vmap(
+                lambda stage: (
+                    at_stage(visits, stage)[..., None] * outcome_values(structure, stage, later[stage])
+                )
+            )
+            gradient = Parameters(rows(jnp.arange(len(visits))), visits)
+            return values, jax.tree.map(lambda part, like: pool_stages(part, len(like)), gradient, parameters)
+
+        if self.exact:
+            deviation = self.leading_deviation(parameters) if deviation is None else deviation
+            place, cell = self._forced(deviation)
+            values, gradient = side(
+                self._followed, 1.0 * place[..., 0], cell - 2.0 * (place & self._followed)
+            )
+            return (values.q - values.v[..., None]).ravel()[deviation] - self.threshold, gradient
+        sides = jnp.stack([self._rival_actions(deviation), self._followed])
+        values, gradients = jax.vmap(side, (0, None))(sides, start_sources(structure))
+        margin = structure.initial @ (values.v[0, 0] - values.v[1, 0]) - self.threshold
+        return margin, jax.tree.map(lambda both: both[0] - both[1], gradients)
+
+    def is_empty(self, knowledge: Knowledge) -> Bool[Array, ""]:
+        """True if bounds on the values prove that no MDP in the prior's support is in Alt."""
+        structure, support = self.structure, knowledge.concentration > 0
+        own = choices(structure, self.policy)
+
+        def extreme(sign: int, rewards: Array, allowed: Array) -> Values:
+            def backup(stage: Array, later: Array) -> tuple[Array, Array]:
+                ahead = best_value(sign * outcome_values(structure, stage, later), at_stage(support, stage))
+                q = at_stage(rewards, stage) + sign * ahead
+                return q, best_value(q, at_stage(allowed, stage))
+
+            return backward(structure, backup, float)
+
+        highest = extreme(1, knowledge.reward_low + knowledge.reward_width, structure.available).q
+        lowest = extreme(-1, knowledge.reward_low, own).v
+        # A better policy first leaves π at a state that π reaches, and from there gains at most this.
+        first_deviations = self.deviations & reachable(structure, support, own)[..., None]
+        return ~(first_deviations & (highest - lowest[..., None] > self.threshold)).any()

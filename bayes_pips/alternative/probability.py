@@ -1,0 +1,117 @@
+"""The posterior probability that a policy is not good enough."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayes_pips.alternative.event import Event
+from bayes_pips.alternative.importance import Goal, by_counting, by_tilting
+from bayes_pips.alternative.tempering import by_tempering
+from bayes_pips.alternative.weights import Estimate
+from bayes_pips.checks import number
+from bayes_pips.inference.belief import Belief
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.samplers import seeded
+from bayes_pips.mdp.planning import choices, reachable
+from bayes_pips.precision import compiled, in_float64
+
+Method = Literal["auto", "counting", "tilting", "tempering"]
+
+
+@dataclass(frozen=True)
+class ErrorProbability:
+    """The natural log of Pr(the policy is not ε-optimal), with the standard error of that log.
+
+    `doubt` says why an estimate is not `reliable`. `ess` and `pareto_k` describe the weights of its `draws`.
+    With ε = 0, `left_out` counts the unvisited (stage, state) that the policy might reach, about which the
+    probability says nothing.
+    """
+
+    log_prob: float
+    stderr: float
+    reliable: bool
+    doubt: str
+    method: str
+    draws: int
+    ess: float
+    pareto_k: float
+    left_out: int
+
+    @property
+    def probability(self) -> float:
+        """This underflows to 0 below log_prob = −745."""
+        return float(np.exp(self.log_prob))
+
+
+@compiled(static_argnums=4)
+def prepare(
+    knowledge: Knowledge, eta: Any, policy: Any, epsilon: Any, exact: bool, known: Any
+) -> tuple[Belief, Event, Any, Any]:
+    """The belief, the event, whether it is provably empty, and how many (stage, state) it leaves out."""
+    structure = knowledge.structure
+    event = Event.of(knowledge, policy, epsilon, exact, knowledge.visited if known is None else known)
+    reached = reachable(structure, knowledge.concentration > 0, choices(structure, policy))
+    left_out = reached & ~event.scope & (structure.available.sum(-1) > 1)
+    return knowledge.belief(eta), event, event.is_empty(knowledge), left_out.sum()
+
+
+def estimate(
+    knowledge: Knowledge,
+    eta: float,
+    policy: np.ndarray,
+    epsilon: float,
+    goal: Goal,
+    generator: np.random.Generator,
+    *,
+    known: np.ndarray | None = None,
+    method: Method = "auto",
+) -> tuple[Estimate, int]:
+    """Pr(Alt), and the number of (stage, state) left out. `known` replaces the visited ones as the scope's limit."""
+    belief, event, empty, left_out = prepare(knowledge, eta, policy, epsilon, epsilon == 0, known)
+    result: Estimate | None = None
+    if empty:
+        result = Estimate(-np.inf, 0.0, "bounds", 0, np.nan)
+    elif method == "tempering":
+        result = by_tempering(knowledge, eta, event, generator)
+    elif method != "tilting":
+        result = by_counting(belief, event, goal, generator, insist=method == "counting")
+    return result or by_tilting(belief, event, goal, generator), int(left_out)
+
+
+@in_float64
+def error_probability(
+    posterior: Posterior,
+    policy: ArrayLike,
+    *,
+    epsilon: float = 0.0,
+    seed: int = 0,
+    target_stderr: float = 0.03,
+    method: Method = "auto",
+) -> ErrorProbability:
+    """The posterior probability that `policy` is more than `epsilon` from optimal, however small.
+
+    With ε = 0, the probability that its action is not optimal at some visited (stage, state) that it can reach.
+    "auto" counts draws where that suffices and otherwise samples from tilted posteriors. "tempering" is an
+    independent and slower check, of fixed effort.
+    """
+    if method not in ("auto", "counting", "tilting", "tempering"):
+        raise ValueError(f"method must be 'auto', 'counting', 'tilting' or 'tempering', not {method!r}.")
+    goal = Goal(number("target_stderr", target_stderr, positive=True))
+    actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
+    found, left_out = estimate(
+        posterior.knowledge, posterior.eta, actions, epsilon, goal, seeded(seed), method=method
+    )
+    return ErrorProbability(
+        found.log_prob,
+        found.stderr,
+        not found.doubt,
+        found.doubt,
+        found.method,
+        found.draws,
+        found.ess,
+        found.pareto_k,
+        left_out,
+    )

@@ -1,0 +1,274 @@
+"""Γ_M, the fastest rate at which any agent can make the error probability fall.
+
+Cutting planes: the likeliest alternatives to an allocation give cuts, and a linear program over the true
+MDP's flows gives the next allocation and an upper bound.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+from scipy import sparse
+from scipy.optimize import linprog
+from scipy.special import rel_entr
+
+from bayes_pips.alternative.modes import Effort, Modes, compiled_search, slot_count
+from bayes_pips.alternative.probability import prepare
+from bayes_pips.alternative.ties import target_policy
+from bayes_pips.checks import number
+from bayes_pips.inference.conjugate import ConjugatePrior, read_prior
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.priors import Prior
+from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.planning import Parameters
+from bayes_pips.mdp.solution import evaluate, solve, visit_probabilities
+from bayes_pips.precision import in_float64
+
+# Alternatives are sought after enough imagined episodes to cost about this much, so the prior has no say.
+_IMAGINED_COST = 1e7
+_MAX_ROUNDS = 120
+_MEMORY = 3
+_TIGHT, _LOOSE = 1e-3, 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class LowerBound:
+    """The optimal rate `gamma` (Γ_M), per episode, and the `bracket` around it.
+
+    The upper end is certain. The lower end holds if the search found the hardest alternative, which is not a
+    convex problem. `allocation` is the expected visits per episode that attain it, and `alternative` holds
+    the `transitions` and `rewards` of the MDP that is hardest to rule out under that allocation.
+    """
+
+    gamma: float
+    bracket: tuple[float, float]
+    allocation: np.ndarray
+    alternative: xr.Dataset | None
+    policy: np.ndarray
+    epsilon: float
+    bounds_episodes: bool
+    setting: str
+
+    def episodes(self, delta: float) -> float:
+        """log(1/(2.4δ))/Γ_M, which any δ-correct algorithm needs in expectation (Theorem 1).
+
+        Unless `bounds_episodes` is true, the theorem does not apply and this is only a scale. It then warns.
+        """
+        delta = number("delta", delta, positive=True, maximum=1)
+        if not self.bounds_episodes:
+            reason = (
+                "with epsilon > 0 another policy may be easier to certify"
+                if self.epsilon
+                else "the policy is also tested at states that it never reaches"
+            )
+            warnings.warn(f"This is not a lower bound on episodes: {reason}.", stacklevel=2)
+        return max(-math.log(2.4 * delta), 0) / self.gamma
+
+    def __repr__(self) -> str:
+        low, high = self.bracket
+        return (
+            f"LowerBound(gamma={self.gamma:.5g}, bracket=({low:.5g}, {high:.5g}), epsilon={self.epsilon:g})"
+        )
+
+
+def lower_bound(
+    mdp: MDP,
+    *,
+    prior: Prior | None = None,
+    epsilon: float = 0.0,
+    policy: ArrayLike | None = None,
+    tolerance: float | None = None,
+) -> LowerBound:
+    """Γ_M, against alternatives with the prior's shared stages, support, reward range and known rewards.
+
+    With ε > 0 it is the rate for `policy`, by default the optimal one. `tolerance` is the bracket's
+    relative width: by default 0.1%, relaxed to at most 5% where that converges slowly.
+    """
+    width = None if tolerance is None else number("tolerance", tolerance, positive=True)
+    return optimal_rate(mdp, read_prior(prior, mdp.problem), number("epsilon", epsilon), policy, width)
+
+
+def setting_of(mdp: MDP, prior: ConjugatePrior, epsilon: float, policy: np.ndarray) -> str:
+    """A digest of all that Γ_M depends on, so that a curve is never drawn against another setting's rate."""
+    reach = solve(mdp).reachable
+    parts: Any = (
+        mdp.transitions,
+        mdp.rewards,
+        mdp.initial,
+        mdp.likelihood_std,
+        epsilon,
+        np.where(reach, policy, 0),
+    )
+    parts += (prior.concentration > 0, prior.reward_low, prior.reward_high, prior.payoffs is None)
+    return sha256(b"".join((np.asarray(part, np.float32) + 0).tobytes() for part in parts)).hexdigest()[:16]
+
+
+@in_float64
+def optimal_rate(
+    mdp: MDP, prior: ConjugatePrior, epsilon: float, policy: ArrayLike | None, tolerance: float | None = None
+) -> LowerBound:
+    prior.require_covering(mdp)
+    prior.require_matching_stages(mdp)
+    knowledge = Knowledge.before_data(prior, mdp.problem, mdp.likelihood_std)
+    actions = target_policy(mdp, knowledge, policy, epsilon)
+    adversary = _Adversary(mdp, knowledge, actions, epsilon)
+    lower, upper, allocation, hardest = _cutting_planes(mdp, adversary, tolerance)
+    reached = visit_probabilities(mdp, np.eye(mdp.actions)[actions]).any(-1)
+    return LowerBound(
+        gamma=(lower + upper) / 2,
+        bracket=(lower, upper),
+        allocation=allocation,
+        alternative=None if hardest is None else knowledge.labelled(hardest, mdp.problem),
+        policy=actions,
+        epsilon=epsilon,
+        bounds_episodes=epsilon == 0 and not (adversary.tested & ~reached).any(),
+        setting=setting_of(mdp, prior, epsilon, actions),
+    )
+
+
+class _Adversary:
+    """Finds the alternatives that an allocation rules out most slowly."""
+
+    def __init__(self, mdp: MDP, knowledge: Knowledge, policy: np.ndarray, epsilon: float) -> None:
+        solution = solve(mdp)
+        self._mdp, self._prior, self._generator = mdp, knowledge, seeded(0)
+        self._prepare = lambda data: prepare(data, 1.0, policy, epsilon, epsilon == 0, solution.reachable)
+        belief, event, self.impossible, _ = self._prepare(knowledge)
+        self.tested = jax.device_get(event).deviations.any(-1)
+        if epsilon > 0 and (loss := solution.value - evaluate(mdp, policy)) > epsilon - solution.tolerance:
+            raise ValueError(
+                f"The policy loses {loss:g}, which is not below epsilon, so its error never falls."
+            )
+        mistaken = self.tested & ~np.take_along_axis(solution.optimal_actions, policy[..., None], -1)[..., 0]
+        if epsilon == 0 and mistaken.any():
+            raise ValueError(
+                f"The policy is not optimal at {mdp.labels.cell(*np.argwhere(mistaken)[0])}, so its error never falls."
+            )
+        self._empty = self._modes = Modes.empty(slot_count(event, belief.size), belief.size, np)
+        self._rows = knowledge.given(mdp.transitions, mdp.rewards).tally.counts
+        self.exact = event.exact
+        self.cuts_per_round = len(self._empty.cost) if event.exact else 8
+        self._episodes = _IMAGINED_COST * 100
+
+    def respond(self, allocation: np.ndarray, thorough: bool) -> tuple[np.ndarray, list[Parameters]]:
+        """Alternatives, with each one's KL divergence from the true MDP in each cell."""
+        counts = self._episodes * allocation[..., None] * self._mdp.transitions
+        belief, event, *_ = self._prepare(self._prior.given(counts, self._mdp.rewards))
+        effort = (
+            Effort.thorough(event) if thorough else Effort(sweep=False, patience=0 if event.exact else 24)
+        )
+        effort = effort._replace(iterations=40, tolerance=1e-5)
+        found = compiled_search(
+            random_key(self._generator), belief, event, self._empty, self._modes, effort
+        ).modes
+        self._modes = modes = Modes(*map(np.asarray, found))
+        # A cut is valid only if its MDP is in Alt, here to within 0.01% of its cost.
+        valid = np.flatnonzero(
+            np.isfinite(modes.cost) & (-modes.strength * modes.margin < 1e-4 * modes.cost + 1)
+        )
+        belief = jax.device_get(belief)
+        alternatives = [belief.parameters(modes.mean[slot]) for slot in valid]
+        cuts = np.array([self._divergence(alternative) for alternative in alternatives]).reshape(
+            -1, allocation.size
+        )
+        if len(cuts):
+            cost = max((cuts @ allocation.ravel()).min() * self._episodes, 1e-3)
+            self._episodes *= _IMAGINED_COST / cost
+            if not 1e-2 < cost / _IMAGINED_COST < 1e3 and self._episodes < 1e25:
+                return self.respond(allocation, thorough)
+        return cuts, alternatives
+
+    def _divergence(self, alternative: Parameters) -> np.ndarray:
+        mdp, prior = self._mdp, self._prior
+        rewards = (
+            (mdp.rewards - alternative.rewards) ** 2 / (2 * mdp.likelihood_std**2) * (prior.reward_width > 0)
+        )
+        # The last stage's rows stay as they are, unless they are shared or carry rewards.
+        stages = mdp.horizon if len(prior.concentration) == 1 else prior.row_stages
+        rewards[:stages] += rel_entr(self._rows[:stages], alternative.transitions).sum(-1)
+        return np.maximum(rewards, 0)
+
+
+def _flow_constraints(mdp: MDP, cells: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+    """A·w = b says that the visits w to `cells` leave each (stage, state) as often as they enter it."""
+    horizon, outcomes = mdp.require_horizon(), mdp.outcomes
+    stage, state, action = np.unravel_index(cells, mdp.available.shape)
+    listed = (np.minimum(stage, len(outcomes.probability) - 1), state, action)
+    onward = outcomes.probability[listed] * ~outcomes.terminated[listed]
+    rows = np.c_[stage * mdp.states + state, (stage[:, None] + 1) * mdp.states + outcomes.next_state[listed]]
+    columns = np.broadcast_to(np.arange(len(cells))[:, None], rows.shape)
+    entries = (np.c_[np.ones(len(cells)), -onward].ravel(), (rows.ravel(), columns.ravel()))
+    flows = sparse.csr_array(entries, ((horizon + 1) * mdp.states, len(cells)))[: horizon * mdp.states]
+    return flows, np.r_[mdp.initial, np.zeros((horizon - 1) * mdp.states)]
+
+
+def _cutting_planes(
+    mdp: MDP, adversary: _Adversary, tolerance: float | None
+) -> tuple[float, float, np.ndarray, Parameters | None]:
+    even = visit_probabilities(mdp, mdp.available / np.maximum(mdp.available.sum(-1, keepdims=True), 1))
+    cuts, alternatives = (np.empty(0), []) if adversary.impossible else adversary.respond(even, True)
+    if not alternatives:
+        return math.inf, math.inf, even, None
+    cells = np.flatnonzero(even)
+    flows, sources = _flow_constraints(mdp, cells)
+    batch = adversary.cuts_per_round
+    queries, checked, step = [even], even, 0.5
+    # The linear program is the slow part, so it holds only the cuts that were recently binding or broken.
+    last_needed, proposal, upper = np.full(len(cuts), -np.inf), even, math.inf
+    for round_number in range(_MAX_ROUNDS + 1):
+        values = (cuts @ np.reshape(queries, (len(queries), -1)).T).min(0)
+        best, lower = queries[values.argmax()], float(values.max())
+        for allocation in (best, queries[-1], proposal):
+            heights = np.where(last_needed < round_number - _MEMORY, cuts @ allocation.ravel(), np.inf)
+            lowest = np.argsort(heights)[:batch]
+            last_needed[lowest[heights[lowest] < upper]] = round_number
+        held = np.flatnonzero(last_needed >= round_number - _MEMORY)
+        height, visits, binding = _best_allocation(cuts[np.ix_(held, cells)] / lower, flows, sources)
+        last_needed[held[binding]] = round_number
+        upper, proposal = min(upper, height * lower), np.zeros_like(even)
+        proposal.ravel()[cells] = visits
+        # A hard problem settles for a wider bracket, rather than taking minutes.
+        allowed = tolerance or min(
+            _TIGHT * 1.25 ** max(round_number - (60 if adversary.exact else 20), 0), _LOOSE
+        )
+        if upper <= (cuts @ checked.ravel()).min() * (1 + allowed):
+            break
+        if upper <= lower * (1 + 0.8 * allowed) or round_number == _MAX_ROUNDS:
+            query = checked = best
+        else:
+            # Stepping part of the way keeps every cell visited, and damps the linear program's swings.
+            step = min(step * 1.5, 0.7) if best is queries[-1] else max(step * 0.7, 0.15)
+            query = (1 - step) * best + step * proposal
+            queries.append(query)
+        new_cuts, new_alternatives = adversary.respond(query, query is best)
+        cuts, alternatives = np.r_[cuts, new_cuts], alternatives + new_alternatives
+        last_needed = np.r_[last_needed, np.full(len(new_cuts), -np.inf)]
+    heights = cuts @ checked.ravel()
+    lower = min(float(heights.min()), upper)
+    if upper > lower * (1 + allowed):
+        warnings.warn(f"Γ_M is only known to lie between {lower:.4g} and {upper:.4g}.", stacklevel=4)
+    return lower, upper, checked, alternatives[heights.argmin()]
+
+
+def _best_allocation(
+    cuts: np.ndarray, flows: sparse.csr_array, sources: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The greatest min(cuts·w) over the allocations w, that w, and which cuts bind."""
+    solved = linprog(
+        np.r_[np.zeros(cuts.shape[1]), -1],
+        A_ub=sparse.csr_array(np.c_[-np.where(cuts > 1e-7, cuts, 0), np.ones(len(cuts))]),
+        b_ub=np.zeros(len(cuts)),
+        A_eq=sparse.hstack([flows, sparse.csr_array((len(sources), 1))]),
+        b_eq=sources,
+        options={"presolve": False},
+    )
+    if not solved.success:
+        raise RuntimeError(f"The linear program for Γ_M failed: {solved.message}")
+    return -solved.fun, np.maximum(solved.x[:-1], 0), solved.ineqlin.marginals < 0

@@ -1,0 +1,54 @@
+"""The policy whose error is measured in a known MDP, and the ties that make ε = 0 unanswerable."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+from numpy.typing import ArrayLike
+
+from bayes_pips.alternative.event import Event
+from bayes_pips.alternative.probability import prepare
+from bayes_pips.inference.belief import Belief
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.solution import solve
+from bayes_pips.precision import compiled
+
+_PRIOR_DRAWS = 64
+
+
+class TieError(ValueError):
+    """Several actions are optimal somewhere, so no amount of data identifies one exactly optimal policy."""
+
+
+@compiled()
+def _can_lead(key: PRNGKeyArray, belief: Belief, event: Event) -> Array:
+    return jax.lax.map(
+        lambda key: event.advantages(belief.sample(key)) > 0, jax.random.split(key, _PRIOR_DRAWS)
+    ).any(0)
+
+
+def target_policy(
+    mdp: MDP, prior: Knowledge, policy: ArrayLike | None, epsilon: float
+) -> Int[np.ndarray, "stage state"]:
+    """`policy`, by default the optimal one. With ε = 0, refuses a tie that the posterior could break either way."""
+    solution = solve(mdp)
+    actions = mdp.problem.policy(solution.policy if policy is None else policy)
+    if epsilon > 0:
+        return actions
+    belief, event, *_ = prepare(prior, 1.0, actions, 0.0, True, solution.reachable)
+    optimal = solution.optimal_actions
+    tied = jax.device_get(event).deviations & optimal & np.take_along_axis(optimal, actions[..., None], -1)
+    if tied.any():
+        tied &= np.asarray(_can_lead(random_key(seeded(0)), belief, event))
+    if tied.any():
+        stage, state, action = np.argwhere(tied)[0]
+        own, other = (mdp.labels.actions[index] for index in (actions[stage, state], action))
+        scale = abs(solution.value) or np.ptp(mdp.reward_range)
+        raise TieError(
+            f"Actions {own!r} and {other!r} are tied for optimal at {mdp.labels.cell(stage, state)} "
+            f"(tied decisions: {tied.any(-1).sum()}). With epsilon = 0 the error probability never falls, and "
+            f"Γ_M is 0. Set epsilon to the loss that you can accept, such as {0.2 * scale:.1g}; "
+            f"the optimal value is {solution.value:.6g}."
+        )
+    return actions

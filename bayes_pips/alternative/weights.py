@@ -1,0 +1,107 @@
+"""Weighted draws given Alt: what they estimate, and how far that can be trusted."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp
+
+# Above this Pareto k the weights' tail is too heavy for their mean to settle (Vehtari et al., 2024).
+MAX_PARETO_K = 0.7
+MIN_EFFECTIVE_DRAWS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """log Pr(Alt), with draws given Alt. `doubt` is empty if the estimate is reliable, and else says why not."""
+
+    log_prob: float
+    stderr: float
+    method: str
+    draws: int
+    ess: float
+    pareto_k: float = np.nan
+    doubt: str = ""
+    points: Float[np.ndarray, "draw coordinate"] | None = None
+    log_weights: Float[np.ndarray, "draw"] | None = None
+
+
+def effective_size(log_weights: np.ndarray) -> float:
+    if not np.isfinite(log_weights).any():
+        return 0.0
+    return float(np.exp(2 * logsumexp(log_weights) - logsumexp(2 * log_weights)))
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """ArviZ's tail diagnostic for the weights that are not 0. NaN if they are too few, or have no tail."""
+    from arviz_stats.base import array_stats
+
+    finite = np.sort(log_weights[np.isfinite(log_weights)])
+    tail = int(np.ceil(min(len(finite) / 5, 3 * np.sqrt(len(finite)))))
+    if tail < 10 or finite[-tail + tail // 4] - finite[-tail - 1] < 1e-9:
+        return np.nan
+    # psislw negates its input.
+    return float(array_stats.psislw(finite[-1] - finite)[1])
+
+
+class Reservoir:
+    """The weights of all draws, and a priority sample (Duffield et al., 2007) of `capacity` of the draws."""
+
+    def __init__(self, capacity: int, generator: np.random.Generator) -> None:
+        self.capacity, self._generator = capacity, generator
+        self._log_weights: list[np.ndarray] = []
+        self._kept: list[tuple[float, float, np.ndarray]] = []
+        self._cutoff = -np.inf
+        self.draws = 0
+
+    def add(self, points: np.ndarray, log_weights: np.ndarray) -> None:
+        self._log_weights.append(log_weights)
+        self.draws += len(log_weights)
+        if self.capacity:
+            priorities = log_weights + self._generator.exponential(size=len(log_weights))
+            self._kept += [
+                (priorities[i], log_weights[i], points[i].copy())
+                for i in np.flatnonzero(priorities > self._cutoff)
+            ]
+            if len(self._kept) > 1.5 * self.capacity:
+                self._trim()
+
+    def _trim(self) -> None:
+        self._kept.sort(key=lambda entry: -entry[0])
+        if len(self._kept) > self.capacity:
+            self._cutoff = self._kept[self.capacity][0]
+            del self._kept[self.capacity :]
+
+    @property
+    def log_weights(self) -> np.ndarray:
+        return np.concatenate(self._log_weights)
+
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """The kept draws and their log weights, which are equal for all that were below the cutoff."""
+        self._trim()
+        points = np.array([entry[2] for entry in self._kept])
+        return points, np.array([max(entry[1], self._cutoff) for entry in self._kept])
+
+    def estimate(self, method: str, doubt: str = "") -> Estimate:
+        log_weights = self.log_weights
+        ess, shape = effective_size(log_weights), pareto_k(log_weights)
+        if ess == 0:
+            return Estimate(
+                np.nan, np.nan, method, self.draws, 0.0, doubt="no draw fell in the alternative set"
+            )
+        # Half a miss is added, so that a run without any still admits an error.
+        stderr = np.sqrt(max(1 / ess - 1 / self.draws, 0.5 / self.draws**2))
+        largest_share = np.exp(log_weights.max() - logsumexp(log_weights))
+        if ess < MIN_EFFECTIVE_DRAWS:
+            doubt = f"the weights' effective sample size is only {ess:.0f}"
+        # Nearly equal weights can show a large k, though no draw has any sway.
+        elif shape > MAX_PARETO_K and largest_share > 0.02:
+            doubt = f"the weights have a heavy tail (Pareto k = {shape:.2f})"
+        log_prob = min(float(logsumexp(log_weights) - np.log(self.draws)), 0.0)
+        return Estimate(log_prob, float(stderr), method, self.draws, ess, shape, doubt, *self.sample())
+
+
+def systematic_resample(shares: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """Indices in which each draw appears count × share times, rounded at random."""
+    thresholds = np.cumsum(shares)
+    return np.searchsorted(thresholds, (np.arange(count) + generator.random()) / count * thresholds[-1])

@@ -1,0 +1,70 @@
+"""A conjugate posterior as arrays: independent Dirichlet rows and truncated normal mean rewards."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln, xlogy
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bayes_pips.inference.samplers import gamma_rows
+from bayes_pips.inference.unit_normal import UnitNormal
+from bayes_pips.mdp.planning import Parameters
+
+# A draw in the coordinates where the posterior is a product: each row's gamma variates, then each mean
+# reward on its unit scale. An exponential tilt has the same layout.
+Point = Float[Array, "coordinate"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Belief:
+    """A mean reward is `low + width·x`, with x drawn from `rewards`. A known one has width 0."""
+
+    concentration: Float[Array, "#stage state action outcome"]
+    rewards: UnitNormal
+    low: Float[Array, "#stage state action"]
+    width: Float[Array, "#stage state action"]
+    fractional: bool = field(metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        return self.concentration.size + self.low.size
+
+    def split(self, point: Point) -> tuple[Array, Array]:
+        rows = self.concentration.size
+        return point[:rows].reshape(self.concentration.shape), point[rows:].reshape(self.low.shape)
+
+    @staticmethod
+    def join(gammas: Array, units: Array) -> Point:
+        return jnp.concatenate([gammas.ravel(), units.ravel()])
+
+    def assemble(self, gammas: Array, units: Array) -> Parameters:
+        return Parameters(gammas * (1 / gammas.sum(-1, keepdims=True)), self.low + self.width * units)
+
+    def parameters(self, point: Point) -> Parameters:
+        return self.assemble(*self.split(point))
+
+    def variates(self, key: PRNGKeyArray, precision: Any = jnp.float32) -> tuple[Array, Array]:
+        row_key, reward_key = jax.random.split(key)
+        gammas = gamma_rows(row_key, self.concentration, precision, fractional=self.fractional)
+        return gammas, self.rewards.sample(reward_key, precision)
+
+    def sample(self, key: PRNGKeyArray, precision: Any = jnp.float32) -> Parameters:
+        """One draw, made from noise of the given precision."""
+        return self.assemble(*self.variates(key, precision))
+
+    def mean(self) -> Parameters:
+        return self.assemble(self.concentration, self.rewards.mean())
+
+    def log_mass(self) -> Float[Array, ""]:
+        """The log normaliser: each row's multivariate beta function, and each reward's mass."""
+        rows = gammaln(jnp.where(self.concentration > 0, self.concentration, 1)).sum()
+        return rows - gammaln(self.concentration.sum(-1)).sum() + self.rewards.log_mass().sum()
+
+    def with_rewards(self, rewards: UnitNormal) -> "Belief":
+        return replace(self, rewards=rewards)
+
+    def astype(self, dtype: Any) -> "Belief":
+        return jax.tree.map(lambda array: array.astype(dtype), self)

@@ -1,0 +1,152 @@
+"""A conjugate prior and its data, as arrays for compiled code. This is all that an agent sees."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from jaxtyping import Array, Bool, Float
+
+from bayes_pips.inference.belief import Belief
+from bayes_pips.inference.conjugate import ConjugatePrior
+from bayes_pips.inference.unit_normal import UnitNormal
+from bayes_pips.mdp.planning import Parameters, Structure, pool_stages
+from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.rollout import Episode
+
+
+class Tally(NamedTuple):
+    """Sufficient statistics, stage by stage, with next states in the layout of the prior's outcomes."""
+
+    counts: Float[Array, "stage state action outcome"]
+    visits: Float[Array, "stage state action"]
+    reward_sums: Float[Array, "stage state action"]
+    reward_squares: Float[Array, "stage state action"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Knowledge:
+    structure: Structure
+    concentration: Float[Array, "#stage state action outcome"]
+    reward_low: Float[Array, "#stage state action"]
+    reward_width: Float[Array, "#stage state action"]
+    reward_std: Float[Array, ""]
+    tally: Tally
+    fractional: bool = field(metadata={"static": True})
+
+    @classmethod
+    def before_data(cls, prior: ConjugatePrior, problem: Problem, reward_std: float) -> "Knowledge":
+        possible = prior.concentration > 0
+        widest = int(possible.sum(-1).max())
+        # Listing each cell's successors pays for its indexing once it halves the rows.
+        listed = 2 * widest <= problem.states
+        successors = (
+            np.argsort(~possible, -1, kind="stable")[..., :widest].astype(np.int32) if listed else None
+        )
+        concentration, continuation, payoffs = (
+            None if table is None else _by_outcome(table, successors)
+            for table in (prior.concentration, problem.continuation, prior.payoffs)
+        )
+        cells = problem.available.shape
+        tally = (np.zeros((*cells, widest if listed else problem.states)), *np.zeros((3, *cells)))
+        structure: Any = (problem.initial, problem.available, successors, continuation, payoffs)
+        arrays: Any = (
+            concentration,
+            prior.reward_low,
+            prior.reward_high - prior.reward_low,
+            np.float64(reward_std),
+        )
+        fractional = bool((prior.concentration[possible] < 1).any())
+        return cls(Structure(*structure), *arrays, tally=Tally(*tally), fractional=fractional)  # type: ignore[misc, arg-type]
+
+    def given(self, transition_counts: np.ndarray, reward_means: np.ndarray) -> "Knowledge":
+        """The same prior with other data, which must lie in its support."""
+        visits = transition_counts.sum(-1, dtype=float)
+        counts = _by_outcome(transition_counts, self.structure.successors).astype(float)
+        tally: Any = (counts, visits, visits * reward_means, visits * reward_means**2)
+        return replace(self, tally=Tally(*tally))
+
+    def observe(self, episode: Episode) -> "Knowledge":
+        """Add one episode, whose transitions must lie in the prior's support."""
+        stages = jnp.arange(len(episode.states))
+        cells = (stages, episode.states, episode.actions)
+        outcomes = episode.next_states
+        if (successors := self.structure.successors) is not None:
+            listed = successors[jnp.minimum(stages, len(successors) - 1), episode.states, episode.actions]
+            outcomes = (listed == episode.next_states[:, None]).argmax(-1)
+        steps = episode.alive.astype(float)
+        rewards = steps * episode.rewards
+        counts, visits, sums, squares = self.tally
+        tally = Tally(
+            counts.at[(*cells, outcomes)].add(steps),
+            visits.at[cells].add(steps),
+            sums.at[cells].add(rewards),
+            squares.at[cells].add(rewards**2),
+        )
+        return replace(self, tally=tally)
+
+    def by_next_state(self, rows: Any) -> np.ndarray:
+        """Rows over outcomes, with any leading axes, as rows over next states."""
+        if self.structure.successors is None:
+            return np.asarray(rows)
+        table = np.zeros((*rows.shape[:-1], len(self.structure.initial)), rows.dtype)
+        np.put_along_axis(table, np.broadcast_to(self.structure.successors, rows.shape), rows, -1)
+        return table
+
+    def labelled(self, parameters: Parameters, problem: Problem, leading: tuple[str, ...] = ()) -> xr.Dataset:
+        """`transitions` and mean `rewards` for every stage. A last stage without rows takes the prior's mean."""
+        rows, rewards = map(np.asarray, parameters)
+        if rows.shape[-4] < len(self.concentration):
+            last = np.asarray(self.concentration[-1:] / self.concentration[-1:].sum(-1, keepdims=True))
+            rows = np.concatenate([rows, np.broadcast_to(last, (*rows.shape[:-4], *last.shape))], -4)
+        if self.structure.payoffs is not None:
+            rewards = rewards + np.einsum("...i,...i", rows, self.structure.payoffs)
+        cells, dims = (*rows.shape[:-4], *problem.available.shape), (*leading, *problem.coords)
+        return xr.Dataset(
+            {
+                "transitions": (dims, np.broadcast_to(self.by_next_state(rows), (*cells, problem.states))),
+                "rewards": (dims[:-1], np.broadcast_to(rewards, cells)),
+            },
+            {**dict(zip(leading, map(np.arange, cells), strict=False)), **problem.coords},
+        )
+
+    @property
+    def visited(self) -> Bool[Array, "stage state"]:
+        """The (stage, state) that an episode has visited or may start from."""
+        return jnp.asarray(self.tally.visits > 0).any(-1).at[0].max(self.structure.initial > 0)
+
+    @property
+    def row_counts(self) -> Float[Array, "#stage state action outcome"]:
+        return pool_stages(self.tally.counts, len(self.concentration))
+
+    @property
+    def row_stages(self) -> int:
+        """How many stages' rows can affect a return. The last stage's do only if they carry rewards."""
+        return max(len(self.concentration) - (self.structure.payoffs is None), 1)
+
+    def _reward_data(self) -> tuple[Array, Array]:
+        """Visits, and sample means on the unit scale. Known rewards count as unvisited."""
+        visits, sums = (pool_stages(part, len(self.reward_low)) for part in self.tally[1:3])
+        visits = jnp.where(self.reward_width > 0, visits, 0)
+        return visits, jnp.where(visits > 0, (sums / visits - self.reward_low) / self.reward_width, 0)
+
+    def belief(self, eta: Any = 1.0, *, every_row: bool = False) -> Belief:
+        """The posterior with the likelihood raised to the power η, over the rows that affect a return."""
+        visits, means = self._reward_data()
+        rewards = UnitNormal.around(means, eta * visits * (self.reward_width / self.reward_std) ** 2)
+        concentration = (self.concentration + eta * self.row_counts)[: None if every_row else self.row_stages]
+        return Belief(concentration, rewards, self.reward_low, self.reward_width, self.fractional)
+
+    def empirical(self) -> Parameters:
+        """M̂. An unvisited cell has the prior's mean row and its least reward, and means are clipped to its range."""
+        counts = self.row_counts
+        rows = jnp.where(counts.sum(-1, keepdims=True) > 0, counts, self.concentration)
+        rewards = self.reward_low + self.reward_width * jnp.clip(self._reward_data()[1], 0, 1)
+        return Parameters(rows * (1 / rows.sum(-1, keepdims=True)), rewards)
+
+
+def _by_outcome(table: np.ndarray, successors: Any) -> np.ndarray:
+    return table if successors is None else np.take_along_axis(table, np.asarray(successors), -1)

@@ -1,0 +1,111 @@
+"""Sufficient statistics of episodes."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from bayes_pips.mdp.arrays import dense
+from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """Counts and reward summaries for each cell, with the problem that they come from.
+
+    `reward_squares` is the sum of the squared rewards. An unvisited cell's mean is 0.
+    """
+
+    transition_counts: Float[np.ndarray, "stage state action state"]
+    reward_means: Float[np.ndarray, "stage state action"]
+    reward_squares: Float[np.ndarray, "stage state action"] | None
+    problem: Problem
+
+    @classmethod
+    def from_counts(
+        cls,
+        transition_counts: ArrayLike,
+        reward_means: ArrayLike,
+        *,
+        reward_squares: ArrayLike | None = None,
+        initial: ArrayLike | Hashable | None = None,
+        reward_range: tuple[float, float] | None = None,
+        problem: Problem | None = None,
+    ) -> "Statistics":
+        """Validated statistics.
+
+        `problem`, such as `mdp.problem`, brings termination, unavailable actions, labels, the start, the
+        reward range and σ. Without it, episodes start as often as the first stage's counts say.
+        """
+        counts = dense("transition_counts", transition_counts).copy()
+        if counts.ndim != 4 or counts.shape[1] != counts.shape[3] or counts.size == 0:
+            raise ValueError(
+                f"transition_counts must have shape (stage, state, action, next state), not {counts.shape}."
+            )
+        cells = counts.shape[:3]
+        if problem is not None and problem.available.shape != cells:
+            raise ValueError(f"The counts have {cells} cells, but the problem has {problem.available.shape}.")
+        labels = Labels.of(*cells[1:]) if problem is None else problem.labels
+        invalid = ~np.isfinite(counts) | (counts < 0)
+        if invalid.any():
+            raise ValueError(f"A count at {labels.first(invalid)} is negative, NaN or infinite.")
+        visits = counts.sum(-1)
+        if problem is None:
+            starts = visits[0].sum(-1) if visits[0].any() else np.ones(cells[1])
+            problem = Problem(starts / starts.sum(), np.ones(cells, bool), None, (0.0, 1.0), None, labels)
+        if visits[~problem.available].any():
+            raise ValueError(
+                f"There are counts at {labels.first((visits > 0) & ~problem.available)}, unavailable."
+            )
+        if initial is not None:
+            problem = replace(problem, initial=start_distribution(initial, labels))
+        if reward_range is not None:
+            problem = replace(problem, reward_range=checked_range(reward_range))
+
+        means = _per_cell("reward_means", reward_means, visits, labels)
+        squares = (
+            None if reward_squares is None else _per_cell("reward_squares", reward_squares, visits, labels)
+        )
+        if squares is not None and (impossible := squares < visits * means**2 * (1 - 1e-6)).any():
+            raise ValueError(
+                f"reward_squares at {labels.first(impossible)} is less than visits × mean². "
+                "It must be the sum of the squared rewards, not their mean or their variance."
+            )
+        return cls(counts, means, squares, problem)
+
+    @property
+    def visits(self) -> Float[np.ndarray, "stage state action"]:
+        return self.transition_counts.sum(-1)
+
+    def pooled_reward_std(self) -> float | None:
+        """The rewards' standard deviation within cells, or None if the statistics show no spread."""
+        if self.reward_squares is None:
+            return None
+        visits = self.visits
+        residual = np.maximum(self.reward_squares - visits * self.reward_means**2, 0).sum()
+        freedom = np.maximum(visits - 1, 0).sum()
+        if freedom == 0 or residual <= 1e-13 * self.reward_squares.sum():
+            return None
+        return float(np.sqrt(residual / freedom))
+
+    def __repr__(self) -> str:
+        horizon, states, actions = self.reward_means.shape
+        return (
+            f"Statistics(states={states}, actions={actions}, horizon={horizon}, steps={self.visits.sum():g})"
+        )
+
+
+def _per_cell(name: str, values: ArrayLike, visits: np.ndarray, labels: Labels) -> np.ndarray:
+    array = dense(name, values)
+    if array.shape != visits.shape:
+        raise ValueError(
+            f"{name} must have shape (stage, state, action) = {visits.shape}, not {array.shape}."
+        )
+    array = np.where(visits > 0, array, 0)
+    if not np.isfinite(array).all():
+        raise ValueError(
+            f"{name} is NaN or infinite at {labels.first(~np.isfinite(array))}, which was visited."
+        )
+    return array
