@@ -8,6 +8,8 @@ from .alternative.rate import lower_bound as lower_bound
 from .alternative.ties import TieError as TieError
 from .diagnostics.contraction import contraction as contraction
 from .diagnostics.plots import plot_contraction as plot_contraction
+from .experiments.records import mdp_of as mdp_of
+from .experiments.records import statistics_of as statistics_of
 from .experiments.simulate import simulate as simulate
 from .inference import priors as priors
 from .inference.posterior import Posterior as Posterior

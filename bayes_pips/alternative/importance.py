@@ -16,6 +16,7 @@ from bayes_pips.alternative.weights import Estimate, Reservoir, effective_size
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.posterior import batch_size
 from bayes_pips.inference.samplers import random_key
+from bayes_pips.mdp.rollout import choose
 from bayes_pips.precision import compiled
 
 _PILOT_DRAWS = 512
@@ -60,7 +61,10 @@ def _tilted_batch(
 ) -> tuple[Array, Array, Array]:
     choice_key, draw_key = jax.random.split(jax.random.fold_in(key, index))
     draw = jax.vmap(lambda key, component: propose(key, belief, event, mixture, component))
-    points, log_ratios = draw(jax.random.split(draw_key, size), mixture.choose(choice_key, size))
+    points, log_ratios = draw(
+        jax.random.split(draw_key, size),
+        choose(jnp.exp(mixture.log_share), jax.random.uniform(choice_key, (size,))),
+    )
     densities = mixture.log_densities(points)
     total = jax.nn.logsumexp(densities, -1)
     log_weights = jnp.where(jnp.isfinite(log_ratios), log_ratios - total, -jnp.inf)

@@ -63,9 +63,6 @@ class Mixture(NamedTuple):
         padded = (jnp.concatenate([column, jnp.zeros_like(column[:1])]) for column in columns)
         return cls(jnp.log(shares / shares.sum()), *padded)
 
-    def choose(self, key: PRNGKeyArray, count: int) -> Int[Array, "draw"]:
-        return jax.random.choice(key, len(self.log_share), (count,), p=jnp.exp(self.log_share))
-
     def log_densities(self, points: Float[Array, "draw coordinate"]) -> Float[Array, "draw component"]:
         """Each component's share times its tilt's density over the belief's."""
         return points @ self.tilt.T - self.offset + self.log_share

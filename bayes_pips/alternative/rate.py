@@ -16,12 +16,12 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.optimize import linprog
-from scipy.special import rel_entr
 
 from bayes_pips.alternative.modes import Effort, Modes, compiled_search, slot_count
 from bayes_pips.alternative.probability import prepare
 from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number
+from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior, read_prior
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.priors import Prior
@@ -29,7 +29,7 @@ from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.solution import evaluate, solve, visit_probabilities
-from bayes_pips.precision import in_float64
+from bayes_pips.precision import compiled, in_float64
 
 # Alternatives are sought after enough imagined episodes to cost about this much, so the prior has no say.
 _IMAGINED_COST = 1e7
@@ -152,7 +152,11 @@ class _Adversary:
                 f"The policy is not optimal at {mdp.labels.cell(*np.argwhere(mistaken)[0])}, so its error never falls."
             )
         self._empty = self._modes = Modes.empty(slot_count(event, belief.size), belief.size, np)
-        self._rows = knowledge.given(mdp.transitions, mdp.rewards).tally.counts
+        # A shared row is read from the stages at which its action is available.
+        rows = knowledge.given(mdp.transitions, mdp.rewards).tally.counts
+        self._truth = Parameters(
+            rows.max(0, keepdims=True) if len(knowledge.concentration) == 1 else rows, mdp.rewards
+        )  # type: ignore[arg-type]
         self.exact = event.exact
         self.cuts_per_round = len(self._empty.cost) if event.exact else 8
         self._episodes = _IMAGINED_COST * 100
@@ -175,9 +179,7 @@ class _Adversary:
         )
         belief = jax.device_get(belief)
         alternatives = [belief.parameters(modes.mean[slot]) for slot in valid]
-        cuts = np.array([self._divergence(alternative) for alternative in alternatives]).reshape(
-            -1, allocation.size
-        )
+        cuts = np.asarray(_divergences(self._prior, self._truth, belief, found.mean))[valid]
         if len(cuts):
             cost = max((cuts @ allocation.ravel()).min() * self._episodes, 1e-3)
             self._episodes *= _IMAGINED_COST / cost
@@ -185,15 +187,10 @@ class _Adversary:
                 return self.respond(allocation, thorough)
         return cuts, alternatives
 
-    def _divergence(self, alternative: Parameters) -> np.ndarray:
-        mdp, prior = self._mdp, self._prior
-        rewards = (
-            (mdp.rewards - alternative.rewards) ** 2 / (2 * mdp.likelihood_std**2) * (prior.reward_width > 0)
-        )
-        # The last stage's rows stay as they are, unless they are shared or carry rewards.
-        stages = mdp.horizon if len(prior.concentration) == 1 else prior.row_stages
-        rewards[:stages] += rel_entr(self._rows[:stages], alternative.transitions).sum(-1)
-        return np.maximum(rewards, 0)
+
+@compiled()
+def _divergences(knowledge: Knowledge, truth: Parameters, belief: Belief, points: jax.Array) -> jax.Array:
+    return jax.vmap(lambda point: knowledge.divergence(truth, belief.parameters(point)).ravel())(points)
 
 
 def _flow_constraints(mdp: MDP, cells: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:

@@ -1,6 +1,6 @@
 """Weighted draws given Alt: what they estimate, and how far that can be trusted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -24,6 +24,9 @@ class Estimate:
     doubt: str = ""
     points: Float[np.ndarray, "draw coordinate"] | None = None
     log_weights: Float[np.ndarray, "draw"] | None = None
+
+    def without_draws(self) -> "Estimate":
+        return replace(self, points=None, log_weights=None)
 
 
 def effective_size(log_weights: np.ndarray) -> float:

@@ -123,6 +123,10 @@ class Knowledge:
         return pool_stages(self.tally.counts, len(self.concentration))
 
     @property
+    def row_visits(self) -> Float[Array, "#stage state action"]:
+        return pool_stages(self.tally.visits, len(self.concentration))
+
+    @property
     def row_stages(self) -> int:
         """How many stages' rows can affect a return. The last stage's do only if they carry rewards."""
         return max(len(self.concentration) - (self.structure.payoffs is None), 1)
@@ -146,6 +150,26 @@ class Knowledge:
         rows = jnp.where(counts.sum(-1, keepdims=True) > 0, counts, self.concentration)
         rewards = self.reward_low + self.reward_width * jnp.clip(self._reward_data()[1], 0, 1)
         return Parameters(rows * (1 / rows.sum(-1, keepdims=True)), rewards)
+
+    def divergence(
+        self, model: Parameters, other: Parameters, least: Any = 0.0
+    ) -> Float[Array, "stage state action"]:
+        """KL(model ‖ other) for one visit to each cell, with `other`'s probabilities raised to at least `least`."""
+        horizon = len(self.structure.available)
+        rows = model.transitions[: self.row_stages]
+        terms = jnp.where(rows > 0, rows * jnp.log(rows / jnp.maximum(other.transitions, least)), 0).sum(-1)
+        # The last stage's next state tells something only if its row is shared or carries rewards.
+        shared = len(self.concentration) < horizon
+        stages = horizon if shared or self.structure.payoffs is not None else horizon - 1
+        terms = (
+            jnp.broadcast_to(terms, self.structure.available.shape)
+            if shared
+            else jnp.pad(terms[:stages], ((0, horizon - stages), (0, 0), (0, 0)))
+        )
+        rewards = jnp.where(self.reward_width > 0, (model.rewards - other.rewards) ** 2, 0) / (
+            2 * self.reward_std**2
+        )
+        return jnp.maximum(rewards + terms, 0)
 
 
 def _by_outcome(table: np.ndarray, successors: Any) -> np.ndarray:

@@ -24,9 +24,13 @@ def seeded(seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number("seed", seed, 0))
 
 
-def random_key(generator: np.random.Generator) -> PRNGKeyArray:
-    """A JAX key. Philox costs a fraction of JAX's default generator on a CPU."""
-    return jax.random.wrap_key_data(generator.integers(2**32, size=1, dtype=np.uint32), impl="philox2x32")
+def random_key(generator: np.random.Generator, *, wide: bool = False) -> PRNGKeyArray:
+    """A JAX key. Philox costs a fraction of JAX's default generator on a CPU.
+
+    A `wide` key has 64 bits in place of 32, so that billions of keys derived from it stay distinct.
+    """
+    words = generator.integers(2**32, size=1 + wide, dtype=np.uint32)
+    return jax.random.wrap_key_data(words, impl="philox4x32" if wide else "philox2x32")
 
 
 def _uniform_pair(key: PRNGKeyArray, shape: tuple[int, ...], precision: Any) -> tuple[Array, Array]:

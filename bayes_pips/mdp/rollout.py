@@ -48,13 +48,16 @@ def _pick(thresholds: Array, uniform: Array) -> Array:
     return (thresholds[..., :-1] <= uniform * thresholds[..., -1:]).sum(-1, dtype=jnp.int32)
 
 
+def choose(weights: Float[Array, "*batch option"], uniform: Float[Array, "*batch"]) -> Int[Array, "*batch"]:
+    """The option that a uniform selects, in proportion to the weights."""
+    return _pick(jnp.cumsum(weights, -1), uniform[..., None])
+
+
 def sample_policy(
     key: PRNGKeyArray, weights: Float[Array, "stage state action"]
 ) -> Int[Array, "stage state"]:
     """One action for each (stage, state). An episode meets each at most once, so this plays the mixed policy."""
-    actions = jnp.arange(weights.shape[-1])
-    thresholds = (weights[..., None, :] * (actions <= actions[:, None])).sum(-1)
-    return _pick(thresholds, jax.random.uniform(key, (*weights.shape[:2], 1)))
+    return choose(weights, jax.random.uniform(key, weights.shape[:2]))
 
 
 def rollout(key: PRNGKeyArray, simulator: Simulator, policy: Int[Array, "stage state"]) -> Episode:

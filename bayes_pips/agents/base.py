@@ -1,0 +1,86 @@
+"""What an agent is: settings, and pure functions of a state and of the posterior."""
+
+from dataclasses import dataclass, fields
+from typing import Any, dataclass_transform
+
+import jax
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.posterior import describe
+from bayes_pips.inference.priors import Prior
+from bayes_pips.mdp.planning import optimal_policy
+from bayes_pips.mdp.rollout import Episode
+
+Policy = Int[Array, "stage state"]
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Part:
+    """Settings for compiled code. A subclass becomes a frozen dataclass and a pytree.
+
+    Fields that hold floats or other parts are traced, so changing them does not recompile. The others
+    are compiled in. A prior stays behind: compiled code sees only its posterior.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True, repr=False)(cls)
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _settings(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(self)}  # type: ignore[arg-type]
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        settings = {name: value for name, value in self._settings().items() if name != "prior"}
+        traced = {
+            name: value for name, value in settings.items() if isinstance(value, float | Part | jax.Array)
+        }
+        return list(traced.values()), (
+            tuple(traced),
+            tuple(item for item in settings.items() if item[0] not in traced),
+        )
+
+    @classmethod
+    def _unflatten(cls, static: Any, traced: Any) -> "Part":
+        part = object.__new__(cls)
+        part.__dict__.update(zip(static[0], traced, strict=True), **dict(static[1]))
+        return part
+
+    def _check(self, name: str, check: Any, **limits: Any) -> None:
+        """Validate a field, and keep it in the type that the check returns."""
+        object.__setattr__(self, name, check(name, getattr(self, name), **limits))
+
+    def __repr__(self) -> str:
+        shown = {
+            name: describe(value) if name == "prior" else repr(value)
+            for name, value in self._settings().items()
+        }
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+class Agent(Part):
+    """Subclass this and write `propose`. A state is any pytree of arrays that keeps its shapes and types."""
+
+    prior: Prior | None = None
+
+    def init(self, knowledge: Knowledge) -> Any:
+        """The state before the first episode."""
+        return ()
+
+    def propose(
+        self, state: Any, knowledge: Knowledge, episode: Array, key: PRNGKeyArray
+    ) -> tuple[Policy, Any]:
+        """The policy to play in this episode, counted from 1, and the next state."""
+        raise NotImplementedError
+
+    def update(self, state: Any, knowledge: Knowledge, played: Episode) -> Any:
+        """The state after an episode, which `knowledge` already includes."""
+        return state
+
+    def recommend(self, state: Any, knowledge: Knowledge) -> Policy:
+        """The agent's answer: by default, the optimal policy of the empirical MDP."""
+        return optimal_policy(knowledge.structure, knowledge.empirical())
+
+    def report(self, state: Any) -> dict[str, Array]:
+        """Numbers to record at each checkpoint."""
+        return {}

@@ -1,0 +1,139 @@
+"""Contraction curves: how fast the posterior probability of an error falls along each run."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from bayes_pips.alternative.importance import Goal
+from bayes_pips.alternative.probability import estimate
+from bayes_pips.alternative.rate import LowerBound, optimal_rate, setting_of
+from bayes_pips.alternative.ties import target_policy
+from bayes_pips.checks import number, whole_number
+from bayes_pips.experiments.records import (
+    CELL,
+    ROW,
+    RUN,
+    mdp_of,
+    mdp_variables,
+    prior_of,
+    prior_variables,
+    stored,
+)
+from bayes_pips.inference.conjugate import read_prior
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.posterior import describe
+from bayes_pips.inference.priors import Prior
+from bayes_pips.io.results import stamp
+from bayes_pips.mdp.solution import solve
+from bayes_pips.parallel import Advance, run_jobs
+from bayes_pips.precision import in_float64
+
+
+def with_run_dims(results: xr.Dataset) -> xr.Dataset:
+    """Restore the agent, seed or episode dimension that a selection has dropped."""
+    return results.expand_dims([dim for dim in RUN if dim not in results.dims])
+
+
+@in_float64
+def contraction(
+    runs: xr.Dataset,
+    *,
+    prior: Prior | None = None,
+    epsilon: float = 0.0,
+    policy: ArrayLike | None = None,
+    target_stderr: float = 0.1,
+    seed: int = 0,
+    progress: bool = True,
+    workers: int | None = None,
+) -> xr.Dataset:
+    """log Pr(`policy` is not ε-optimal) at each checkpoint of `simulate`'s runs, and `rate` = −log Pr / t.
+
+    `policy` defaults to the true optimal one, and `prior` to each agent's own. With ε = 0 the policy is tested
+    wherever any policy can reach in the true MDP, visited or not.
+    """
+    mdp, epsilon = mdp_of(runs), number("epsilon", epsilon)
+    if "transition_counts" not in runs:
+        raise ValueError("contraction takes the runs from simulate, with their transition_counts.")
+    goal, seed = Goal(number("target_stderr", target_stderr, positive=True)), whole_number("seed", seed, 0)
+    runs, problem = with_run_dims(runs), mdp.problem
+    agents = range(runs.sizes["agent"])
+    priors = [
+        prior_of(runs.isel(agent=agent)) if prior is None else read_prior(prior, problem) for agent in agents
+    ]
+    knowledge = []
+    for conjugate in priors:
+        conjugate.require_covering(mdp)
+        knowledge.append(Knowledge.before_data(conjugate, problem, mdp.likelihood_std))
+        actions = target_policy(mdp, knowledge[-1], policy, epsilon)
+
+    counts = runs["transition_counts"].transpose(*RUN, *ROW).to_numpy()
+    means = runs["reward_means"].transpose(*RUN, *CELL).to_numpy()
+    seeds, episodes, reachable = runs["seed"].to_numpy(), runs["episode"].to_numpy(), solve(mdp).reachable
+    found: Any = np.empty(counts.shape[:3], object)
+
+    def work(index: tuple[int, ...], advance: Advance) -> None:
+        generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
+        data = knowledge[index[0]].given(counts[index], means[index])
+        found[index] = estimate(data, 1.0, actions, epsilon, goal, generator, known=reachable)[
+            0
+        ].without_draws()
+        advance(1)
+
+    # The last checkpoints come first: they need the slowest code, which then compiles beside the rest.
+    jobs = list(np.ndindex(found.shape))[::-1]
+    run_jobs(work, jobs, total=len(jobs), unit="estimates", progress=progress, workers=workers)
+    columns = {
+        name: np.reshape([getattr(each, name) for each in found.flat], found.shape)
+        for name in ("log_prob", "stderr", "ess", "pareto_k", "method", "doubt")
+    }
+    columns |= {"reliable": columns["doubt"] == "", "rate": (0 - columns["log_prob"]) / episodes}
+    if unreliable := int((~columns["reliable"]).sum()):
+        warnings.warn(
+            f"{unreliable} of {found.size} estimates are not reliable. The variable 'doubt' says why.",
+            stacklevel=3,
+        )
+    settings = runs["agent_settings"]
+    return xr.Dataset(
+        {name: (RUN, column) for name, column in columns.items()}
+        | {
+            "policy": (CELL[:2], actions),
+            "epsilon": epsilon,
+            "agent_settings": settings.isel({dim: 0 for dim in RUN[1:] if dim in settings.dims}, drop=True),
+        }
+        | mdp_variables(mdp)
+        | prior_variables(priors, mdp),
+        {**{dim: runs[dim].to_numpy() for dim in RUN}, **problem.coords},
+        stamp("contraction")
+        | {
+            "prior": "each agent's own" if prior is None else describe(prior),
+            "seed": seed,
+            "target_stderr": goal.stderr,
+        },
+    )
+
+
+def optimal_rates(curve: xr.Dataset, given: LowerBound | None = None) -> list[tuple[LowerBound, list[str]]]:
+    """Γ_M for each class of model in a curve, with the agents measured under it. `given` must be one of them."""
+    curve, mdp = with_run_dims(curve), mdp_of(curve)
+    epsilon, policy = float(stored(curve, "epsilon")), stored(curve, "policy")
+    groups: dict[str, tuple[Any, list[str]]] = {}
+    for index, name in enumerate(curve["agent"].to_numpy()):
+        prior = prior_of(curve.isel(agent=index))
+        groups.setdefault(setting_of(mdp, prior, epsilon, policy), (prior, []))[1].append(str(name))
+    if given is not None and given.setting not in groups:
+        raise ValueError(
+            "This bound is for another MDP, epsilon, policy or prior than the curve, so it is not the curve's "
+            "optimal rate. Give lower_bound the same ones, or leave bound out to have it computed."
+        )
+    return [
+        (
+            given
+            if given is not None and given.setting == setting
+            else optimal_rate(mdp, prior, epsilon, policy),
+            names,
+        )
+        for setting, (prior, names) in groups.items()
+    ]
