@@ -22,6 +22,10 @@ def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
 
 def compiled(**jit_options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` for a job that keeps to one core. The arrays are small, so the cores share out whole jobs."""
-    serial = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    return functools.partial(jax.jit, compiler_options=serial, **jit_options)
+    """`jax.jit` for a job on small arrays.
+
+    Splitting one operation over cores, or handing it to a matrix library, costs more than it saves on these.
+    The cores share out whole jobs instead. XLA ignores the name of a pass that it does not have.
+    """
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter"}
+    return functools.partial(jax.jit, compiler_options=options, **jit_options)

@@ -19,32 +19,26 @@ Policy = Int[Array, "stage state"]
 class Part:
     """Settings for compiled code. A subclass becomes a frozen dataclass and a pytree.
 
-    Fields that hold floats or other parts are traced, so changing them does not recompile. The others
-    are compiled in. A prior stays behind: compiled code sees only its posterior.
+    Fields declared as int, bool or str are compiled in. The others, such as floats and other parts, are traced,
+    so changing them does not recompile. A prior stays behind: compiled code sees only its posterior.
     """
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, kw_only=True, repr=False)(cls)
-        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+        declared: Any = dataclass(frozen=True, kw_only=True, repr=False)(cls)
+        options = [option for option in fields(declared) if option.name != "prior"]
+        fixed = [option.name for option in options if option.type in (int, bool, str, "int", "bool", "str")]
+        traced = [option.name for option in options if option.name not in fixed]
 
-    def _settings(self) -> dict[str, Any]:
-        return {option.name: getattr(self, option.name) for option in fields(self)}  # type: ignore[arg-type]
+        def flatten(part: Part) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(part, name) for name in traced], tuple(getattr(part, name) for name in fixed)
 
-    def _flatten(self) -> tuple[list[Any], Any]:
-        settings = {name: value for name, value in self._settings().items() if name != "prior"}
-        traced = {
-            name: value for name, value in settings.items() if isinstance(value, float | Part | jax.Array)
-        }
-        return list(traced.values()), (
-            tuple(traced),
-            tuple(item for item in settings.items() if item[0] not in traced),
-        )
+        def unflatten(fixed_values: Any, traced_values: Any) -> Part:
+            # Skipping __init__ keeps validation away from tracers.
+            part = object.__new__(cls)
+            part.__dict__.update(zip(fixed + traced, (*fixed_values, *traced_values), strict=True))
+            return part
 
-    @classmethod
-    def _unflatten(cls, static: Any, traced: Any) -> "Part":
-        part = object.__new__(cls)
-        part.__dict__.update(zip(static[0], traced, strict=True), **dict(static[1]))
-        return part
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
     def _check(self, name: str, check: Any, **limits: Any) -> None:
         """Validate a field, and keep it in the type that the check returns."""
@@ -52,8 +46,7 @@ class Part:
 
     def __repr__(self) -> str:
         shown = {
-            name: describe(value) if name == "prior" else repr(value)
-            for name, value in self._settings().items()
+            name: describe(value) if name == "prior" else repr(value) for name, value in vars(self).items()
         }
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
 

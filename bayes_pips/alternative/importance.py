@@ -1,17 +1,19 @@
 """Pr(Alt) by counting draws where it is large, and by adaptive importance sampling where it is not."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.mixture import Mixture, propose
 from bayes_pips.alternative.modes import Effort, Modes, compiled_search, slot_count
+from bayes_pips.alternative.refinement import FITTED_DRAWS, fit_tilts
 from bayes_pips.alternative.weights import Estimate, Reservoir, effective_size
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.posterior import batch_size
@@ -24,7 +26,8 @@ _PILOT_DRAWS = 512
 _COMMON = 0.06
 # Adaptation stops once this share of the pilot's draws is effective.
 _EFFICIENT = 0.1
-_MAX_REFINEMENTS = 3
+_POOR_FIT = 0.025
+_MAX_REFINEMENTS = 2
 _MAX_RUNS = 3
 _MAX_DRAWS_PER_EFFECTIVE = 30
 
@@ -103,39 +106,39 @@ def by_counting(
 
 
 class _AdaptiveMixture:
-    """Runs the mixture, and learns from each run which modes matter and where it is thin."""
+    """Runs the mixture, and learns from each run which components matter and where more are needed."""
 
     def __init__(self, belief: Belief, event: Event, modes: Modes, generator: np.random.Generator) -> None:
-        self._belief, self._event, self._modes, self._generator = belief, event, modes, generator
-        self._evidence = -np.asarray(modes.cost)
-        self._new_starts = min(len(self._evidence) // 4, 32)
+        self._belief, self._event, self._generator = belief, event, generator
+        self._modes: Any = Modes(*map(np.array, modes))
+        self._evidence = -self._modes.cost
 
     def run(self, draws: int, keep: int = 0) -> Reservoir:
         belief, event = self._belief, self._event
-        mixture, size = _mixture_of(belief, self._modes, self._evidence), batch_size(belief.size)
-        reservoir, evidence = _fill(
-            lambda key, index: _tilted_batch(key, index, belief, event, mixture, size),
-            draws,
-            max(keep, self._new_starts),
-            self._generator,
+        mixture, size = (
+            _mixture_of(belief, self._modes, self._evidence),
+            batch_size(belief.size),
         )
-        self._evidence = logsumexp(np.array(evidence)[:, 0], axis=0)
+
+        def batch(key: PRNGKeyArray, index: int) -> tuple[Array, ...]:
+            return _tilted_batch(key, index, belief, event, mixture, size)
+
+        reservoir, evidence = _fill(batch, draws, max(keep, FITTED_DRAWS), self._generator)
+        self._evidence = logsumexp(np.array(evidence)[:, 0], axis=0) - np.log(reservoir.draws)
         return reservoir
 
     def refine(self, run: Reservoir) -> None:
-        """Add a tilt near each of the run's heaviest draws."""
-        points = run.sample()[0][: self._new_starts]
-        if len(points):
-            starts = Modes.starting_at(points, len(self._evidence))
-            brief = Effort(sweep=False, patience=0, iterations=2)
-            modes = compiled_search(
-                random_key(self._generator), self._belief, self._event, self._modes, starts, brief
-            ).modes
-            unchanged = np.asarray(modes.cost) == np.asarray(self._modes.cost)
-            self._evidence = np.where(
-                unchanged, self._evidence, logsumexp(self._evidence) - np.log(len(points))
-            )
-            self._modes = modes
+        """Replace the components that the run had least use for with tilts fitted to its draws."""
+        points, log_weights = (part[:FITTED_DRAWS] for part in run.sample())
+        # Flattened weights keep one lucky draw from deciding every fit.
+        shares = np.pad(softmax(log_weights / 2), (0, FITTED_DRAWS - len(points)))
+        count = min(len(self._evidence) // 4, 32)
+        padded = np.resize(points, (FITTED_DRAWS, self._belief.size))
+        fitted = jax.device_get(fit_tilts(self._belief, self._event, padded, shares, count))
+        slots, log_mass = np.argsort(self._evidence)[:count], logsumexp(self._evidence) - np.log(count)
+        for column, entries in zip(self._modes, fitted._replace(cost=fitted.cost - log_mass), strict=True):
+            column[slots[fitted.cost == 0]] = entries[fitted.cost == 0]
+        self._evidence[slots] = log_mass
 
 
 def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
@@ -158,8 +161,20 @@ def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Ge
     for _ in range(_MAX_RUNS):
         run = mixture.run(draws, goal.keep)
         result = run.estimate("tilting", doubt)
-        if result.ess == 0 or (result.doubt == doubt and result.ess >= goal.effective_draws / 2):
+        if result.ess < _POOR_FIT * run.draws:
+            # A mixture that fits this badly may miss much of Alt, and its weights would not show it.
+            return replace(
+                result, doubt=result.doubt or f"only {result.ess / run.draws:.1%} of the draws are effective"
+            )
+        if result.doubt == doubt and result.ess >= goal.effective_draws / 2:
             break
         mixture.refine(run)
         draws *= 2
     return result
+
+
+def plain_points(belief: Belief, event: Event, count: int, generator: np.random.Generator) -> np.ndarray:
+    key, size = random_key(generator), batch_size(belief.size)
+    return np.concatenate(
+        [_plain_batch(key, index, belief, event, size)[0] for index in range(count // size)]
+    )

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayes_pips.alternative.event import Deviation, Event
@@ -18,7 +17,7 @@ from bayes_pips.mdp.planning import Parameters, outcome_values, plan, pool_stage
 from bayes_pips.precision import compiled
 
 # Beyond this a tilt's density has no digits left.
-_MAX_TILT = 1e14
+MAX_TILT = 1e14
 # A search that has not settled after this many times its patience gives up.
 _MAX_PATIENCES = 12
 
@@ -40,15 +39,6 @@ class Modes(NamedTuple):
     def empty(cls, slots: int, size: int, xp: Any = jnp) -> "Modes":
         scalars, points = xp.zeros(slots), xp.zeros((slots, size))
         return cls(scalars + xp.inf, scalars.astype("int32"), scalars, scalars, points, points)
-
-    @classmethod
-    def starting_at(cls, points: np.ndarray, slots: int) -> "Modes":
-        """Starts for a search, whose deviations it will choose."""
-        starts: Any = cls.empty(slots, points.shape[1], np)
-        starts.cost[: len(points)] = 0
-        return starts._replace(
-            deviation=starts.deviation - 1, mean=np.pad(points, ((0, slots - len(points)), (0, 0)))
-        )
 
 
 class Effort(NamedTuple):
@@ -142,7 +132,7 @@ def _descend(
     cost = divergence(belief, tilted.tilt)
     shortfall = -tilted.strength * margin
     arrived = jnp.where(tilted.strength > 0, shortfall < 0.4 * cost, margin > 0)
-    usable = arrived & jnp.isfinite(cost) & (jnp.abs(tilted.tilt).max() < _MAX_TILT)
+    usable = arrived & jnp.isfinite(cost) & (jnp.abs(tilted.tilt).max() < MAX_TILT)
     cost = jnp.where(usable, cost + jnp.maximum(shortfall, 0), jnp.inf)
     return Modes(cost, deviation, tilted.strength, margin, tilted.tilt, tilted.mean)
 
@@ -211,10 +201,7 @@ def _insert(modes: Modes, mode: Modes) -> tuple[Modes, Array, Array]:
 def search(
     key: PRNGKeyArray, belief: Belief, event: Event, kept: Modes, starts: Modes, effort: Effort
 ) -> Search:
-    """Add to `kept` the modes found from the filled slots of `starts`, then by sweeping, then by perturbing.
-
-    A start whose deviation is negative takes the one that leads at its mean.
-    """
+    """Add to `kept` the modes found from the filled slots of `starts`, then by sweeping, then by perturbing."""
     deviation_count = event.deviations.sum()
     (deviations,) = jnp.nonzero(event.deviations.ravel(), size=event.deviations.size)
     extremes, vague = _extreme_starts(belief, event)

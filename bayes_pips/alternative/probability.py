@@ -1,13 +1,14 @@
 """The posterior probability that a policy is not good enough."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import Goal, by_counting, by_tilting
+from bayes_pips.alternative.importance import Goal, by_counting, by_tilting, plain_points
+from bayes_pips.alternative.splitting import by_splitting
 from bayes_pips.alternative.tempering import by_tempering
 from bayes_pips.alternative.weights import Estimate
 from bayes_pips.checks import number
@@ -18,7 +19,10 @@ from bayes_pips.inference.samplers import seeded
 from bayes_pips.mdp.planning import choices, reachable
 from bayes_pips.precision import compiled, in_float64
 
-Method = Literal["auto", "counting", "tilting", "tempering"]
+Method = Literal["auto", "counting", "tilting", "splitting", "tempering"]
+
+# Splitting is tried down to this log probability and up to this many parameters. Beyond, it takes minutes.
+_SPLITTING_DEPTH, _SPLITTING_SIZE = -60, 20_000
 
 
 @dataclass(frozen=True)
@@ -71,14 +75,36 @@ def estimate(
 ) -> tuple[Estimate, int]:
     """Pr(Alt), and the number of (stage, state) left out. `known` replaces the visited ones as the scope's limit."""
     belief, event, empty, left_out = prepare(knowledge, eta, policy, epsilon, epsilon == 0, known)
-    result: Estimate | None = None
     if empty:
         result = Estimate(-np.inf, 0.0, "bounds", 0, np.nan)
     elif method == "tempering":
         result = by_tempering(knowledge, eta, event, generator)
-    elif method != "tilting":
-        result = by_counting(belief, event, goal, generator, insist=method == "counting")
-    return result or by_tilting(belief, event, goal, generator), int(left_out)
+    elif method == "splitting":
+        result = _split(belief, event, goal, generator)
+    elif method == "tilting":
+        result = by_tilting(belief, event, goal, generator)
+    else:
+        counted = by_counting(belief, event, goal, generator, insist=method == "counting")
+        result = counted or _tilt_or_split(belief, event, goal, generator)
+    return result, int(left_out)
+
+
+def _split(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
+    particles = 1024 * int(max(min(0.1 / goal.stderr, 4), goal.keep / 512, 1))
+    return by_splitting(
+        belief, event, plain_points(belief, event, particles, generator), goal.keep > 0, generator
+    )
+
+
+def _tilt_or_split(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
+    tilted = by_tilting(belief, event, goal, generator)
+    if not tilted.doubt or tilted.log_prob < _SPLITTING_DEPTH or belief.size > _SPLITTING_SIZE:
+        return tilted
+    split = _split(belief, event, goal, generator)
+    # Both methods fail by missing part of Alt, so an estimate that is clearly the lower one is wrong.
+    if split.doubt or split.log_prob < tilted.log_prob - 3 * np.hypot(split.stderr, tilted.stderr):
+        return tilted
+    return split
 
 
 @in_float64
@@ -97,8 +123,8 @@ def error_probability(
     "auto" counts draws where that suffices and otherwise samples from tilted posteriors. "tempering" is an
     independent and slower check, of fixed effort.
     """
-    if method not in ("auto", "counting", "tilting", "tempering"):
-        raise ValueError(f"method must be 'auto', 'counting', 'tilting' or 'tempering', not {method!r}.")
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")
     goal = Goal(number("target_stderr", target_stderr, positive=True))
     actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
     found, left_out = estimate(

@@ -14,9 +14,8 @@ import jax
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
-from scipy import sparse
-from scipy.optimize import linprog
 
+from bayes_pips.alternative.allocation import Schedule, maximise
 from bayes_pips.alternative.modes import Effort, Modes, compiled_search, slot_count
 from bayes_pips.alternative.probability import prepare
 from bayes_pips.alternative.ties import target_policy
@@ -33,9 +32,7 @@ from bayes_pips.precision import compiled, in_float64
 
 # Alternatives are sought after enough imagined episodes to cost about this much, so the prior has no say.
 _IMAGINED_COST = 1e7
-_MAX_ROUNDS = 120
-_MEMORY = 3
-_TIGHT, _LOOSE = 1e-3, 0.05
+_TIGHT, _LOOSE = 1e-3, 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +86,7 @@ def lower_bound(
     """Γ_M, against alternatives with the prior's shared stages, support, reward range and known rewards.
 
     With ε > 0 it is the rate for `policy`, by default the optimal one. `tolerance` is the bracket's
-    relative width: by default 0.1%, relaxed to at most 5% where that converges slowly.
+    relative width: by default 0.1%, relaxed to at most 10% where that converges slowly.
     """
     width = None if tolerance is None else number("tolerance", tolerance, positive=True)
     return optimal_rate(mdp, read_prior(prior, mdp.problem), number("epsilon", epsilon), policy, width)
@@ -119,13 +116,21 @@ def optimal_rate(
     knowledge = Knowledge.before_data(prior, mdp.problem, mdp.likelihood_std)
     actions = target_policy(mdp, knowledge, policy, epsilon)
     adversary = _Adversary(mdp, knowledge, actions, epsilon)
-    lower, upper, allocation, hardest = _cutting_planes(mdp, adversary, tolerance)
+    # A hard problem settles for a wider bracket, rather than taking minutes.
+    rounds, patient_rounds = (150, 60) if epsilon == 0 else (60, 20)
+    widths = np.clip(_TIGHT * 1.25 ** (np.arange(rounds) - patient_rounds), _TIGHT, _LOOSE)
+    schedule = Schedule(
+        widths if tolerance is None else np.full(4 * rounds, tolerance), adversary.cuts_per_round
+    )
+    lower, upper, allocation = maximise(mdp, adversary.respond, schedule)
+    if upper > lower * (1 + schedule.widths[-1]):
+        warnings.warn(f"Γ_M is only known to lie between {lower:.4g} and {upper:.4g}.", stacklevel=4)
     reached = visit_probabilities(mdp, np.eye(mdp.actions)[actions]).any(-1)
     return LowerBound(
         gamma=(lower + upper) / 2,
         bracket=(lower, upper),
         allocation=allocation,
-        alternative=None if hardest is None else knowledge.labelled(hardest, mdp.problem),
+        alternative=None if adversary.hardest is None else knowledge.labelled(adversary.hardest, mdp.problem),
         policy=actions,
         epsilon=epsilon,
         bounds_episodes=epsilon == 0 and not (adversary.tested & ~reached).any(),
@@ -140,7 +145,7 @@ class _Adversary:
         solution = solve(mdp)
         self._mdp, self._prior, self._generator = mdp, knowledge, seeded(0)
         self._prepare = lambda data: prepare(data, 1.0, policy, epsilon, epsilon == 0, solution.reachable)
-        belief, event, self.impossible, _ = self._prepare(knowledge)
+        belief, event, self._impossible, _ = self._prepare(knowledge)
         self.tested = jax.device_get(event).deviations.any(-1)
         if epsilon > 0 and (loss := solution.value - evaluate(mdp, policy)) > epsilon - solution.tolerance:
             raise ValueError(
@@ -157,12 +162,14 @@ class _Adversary:
         self._truth = Parameters(
             rows.max(0, keepdims=True) if len(knowledge.concentration) == 1 else rows, mdp.rewards
         )  # type: ignore[arg-type]
-        self.exact = event.exact
+        self.hardest: Parameters | None = None
         self.cuts_per_round = len(self._empty.cost) if event.exact else 8
         self._episodes = _IMAGINED_COST * 100
 
-    def respond(self, allocation: np.ndarray, thorough: bool) -> tuple[np.ndarray, list[Parameters]]:
-        """Alternatives, with each one's KL divergence from the true MDP in each cell."""
+    def respond(self, allocation: np.ndarray, thorough: bool) -> np.ndarray:
+        """Each alternative's KL divergence from the true MDP, cell by cell. Notes the `hardest` alternative."""
+        if self._impossible:
+            return np.empty((0, allocation.size))
         counts = self._episodes * allocation[..., None] * self._mdp.transitions
         belief, event, *_ = self._prepare(self._prior.given(counts, self._mdp.rewards))
         effort = (
@@ -172,100 +179,22 @@ class _Adversary:
         found = compiled_search(
             random_key(self._generator), belief, event, self._empty, self._modes, effort
         ).modes
-        self._modes = modes = Modes(*map(np.asarray, found))
+        self._modes = modes = jax.device_get(found)
         # A cut is valid only if its MDP is in Alt, here to within 0.01% of its cost.
         valid = np.flatnonzero(
             np.isfinite(modes.cost) & (-modes.strength * modes.margin < 1e-4 * modes.cost + 1)
         )
-        belief = jax.device_get(belief)
-        alternatives = [belief.parameters(modes.mean[slot]) for slot in valid]
         cuts = np.asarray(_divergences(self._prior, self._truth, belief, found.mean))[valid]
         if len(cuts):
-            cost = max((cuts @ allocation.ravel()).min() * self._episodes, 1e-3)
+            heights = cuts @ allocation.ravel()
+            self.hardest = jax.device_get(belief).parameters(modes.mean[valid[heights.argmin()]])
+            cost = max(heights.min() * self._episodes, 1e-3)
             self._episodes *= _IMAGINED_COST / cost
             if not 1e-2 < cost / _IMAGINED_COST < 1e3 and self._episodes < 1e25:
                 return self.respond(allocation, thorough)
-        return cuts, alternatives
+        return cuts
 
 
 @compiled()
 def _divergences(knowledge: Knowledge, truth: Parameters, belief: Belief, points: jax.Array) -> jax.Array:
     return jax.vmap(lambda point: knowledge.divergence(truth, belief.parameters(point)).ravel())(points)
-
-
-def _flow_constraints(mdp: MDP, cells: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
-    """A·w = b says that the visits w to `cells` leave each (stage, state) as often as they enter it."""
-    horizon, outcomes = mdp.require_horizon(), mdp.outcomes
-    stage, state, action = np.unravel_index(cells, mdp.available.shape)
-    listed = (np.minimum(stage, len(outcomes.probability) - 1), state, action)
-    onward = outcomes.probability[listed] * ~outcomes.terminated[listed]
-    rows = np.c_[stage * mdp.states + state, (stage[:, None] + 1) * mdp.states + outcomes.next_state[listed]]
-    columns = np.broadcast_to(np.arange(len(cells))[:, None], rows.shape)
-    entries = (np.c_[np.ones(len(cells)), -onward].ravel(), (rows.ravel(), columns.ravel()))
-    flows = sparse.csr_array(entries, ((horizon + 1) * mdp.states, len(cells)))[: horizon * mdp.states]
-    return flows, np.r_[mdp.initial, np.zeros((horizon - 1) * mdp.states)]
-
-
-def _cutting_planes(
-    mdp: MDP, adversary: _Adversary, tolerance: float | None
-) -> tuple[float, float, np.ndarray, Parameters | None]:
-    even = visit_probabilities(mdp, mdp.available / np.maximum(mdp.available.sum(-1, keepdims=True), 1))
-    cuts, alternatives = (np.empty(0), []) if adversary.impossible else adversary.respond(even, True)
-    if not alternatives:
-        return math.inf, math.inf, even, None
-    cells = np.flatnonzero(even)
-    flows, sources = _flow_constraints(mdp, cells)
-    batch = adversary.cuts_per_round
-    queries, checked, step = [even], even, 0.5
-    # The linear program is the slow part, so it holds only the cuts that were recently binding or broken.
-    last_needed, proposal, upper = np.full(len(cuts), -np.inf), even, math.inf
-    for round_number in range(_MAX_ROUNDS + 1):
-        values = (cuts @ np.reshape(queries, (len(queries), -1)).T).min(0)
-        best, lower = queries[values.argmax()], float(values.max())
-        for allocation in (best, queries[-1], proposal):
-            heights = np.where(last_needed < round_number - _MEMORY, cuts @ allocation.ravel(), np.inf)
-            lowest = np.argsort(heights)[:batch]
-            last_needed[lowest[heights[lowest] < upper]] = round_number
-        held = np.flatnonzero(last_needed >= round_number - _MEMORY)
-        height, visits, binding = _best_allocation(cuts[np.ix_(held, cells)] / lower, flows, sources)
-        last_needed[held[binding]] = round_number
-        upper, proposal = min(upper, height * lower), np.zeros_like(even)
-        proposal.ravel()[cells] = visits
-        # A hard problem settles for a wider bracket, rather than taking minutes.
-        allowed = tolerance or min(
-            _TIGHT * 1.25 ** max(round_number - (60 if adversary.exact else 20), 0), _LOOSE
-        )
-        if upper <= (cuts @ checked.ravel()).min() * (1 + allowed):
-            break
-        if upper <= lower * (1 + 0.8 * allowed) or round_number == _MAX_ROUNDS:
-            query = checked = best
-        else:
-            # Stepping part of the way keeps every cell visited, and damps the linear program's swings.
-            step = min(step * 1.5, 0.7) if best is queries[-1] else max(step * 0.7, 0.15)
-            query = (1 - step) * best + step * proposal
-            queries.append(query)
-        new_cuts, new_alternatives = adversary.respond(query, query is best)
-        cuts, alternatives = np.r_[cuts, new_cuts], alternatives + new_alternatives
-        last_needed = np.r_[last_needed, np.full(len(new_cuts), -np.inf)]
-    heights = cuts @ checked.ravel()
-    lower = min(float(heights.min()), upper)
-    if upper > lower * (1 + allowed):
-        warnings.warn(f"Γ_M is only known to lie between {lower:.4g} and {upper:.4g}.", stacklevel=4)
-    return lower, upper, checked, alternatives[heights.argmin()]
-
-
-def _best_allocation(
-    cuts: np.ndarray, flows: sparse.csr_array, sources: np.ndarray
-) -> tuple[float, np.ndarray, np.ndarray]:
-    """The greatest min(cuts·w) over the allocations w, that w, and which cuts bind."""
-    solved = linprog(
-        np.r_[np.zeros(cuts.shape[1]), -1],
-        A_ub=sparse.csr_array(np.c_[-np.where(cuts > 1e-7, cuts, 0), np.ones(len(cuts))]),
-        b_ub=np.zeros(len(cuts)),
-        A_eq=sparse.hstack([flows, sparse.csr_array((len(sources), 1))]),
-        b_eq=sources,
-        options={"presolve": False},
-    )
-    if not solved.success:
-        raise RuntimeError(f"The linear program for Γ_M failed: {solved.message}")
-    return -solved.fun, np.maximum(solved.x[:-1], 0), solved.ineqlin.marginals < 0

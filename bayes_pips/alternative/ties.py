@@ -7,12 +7,15 @@ from numpy.typing import ArrayLike
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.probability import prepare
+from bayes_pips.checks import number
 from bayes_pips.inference.belief import Belief
+from bayes_pips.inference.conjugate import read_prior
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.solution import solve
-from bayes_pips.precision import compiled
+from bayes_pips.precision import compiled, in_float64
 
 _PRIOR_DRAWS = 64
 
@@ -48,7 +51,14 @@ def target_policy(
         raise TieError(
             f"Actions {own!r} and {other!r} are tied for optimal at {mdp.labels.cell(stage, state)} "
             f"(tied decisions: {tied.any(-1).sum()}). With epsilon = 0 the error probability never falls, and "
-            f"Γ_M is 0. Set epsilon to the loss that you can accept, such as {0.2 * scale:.1g}; "
+            f"Γ_M is 0. Set epsilon to the loss that you can accept, such as {float(f'{0.2 * scale:.1g}'):g}; "
             f"the optimal value is {solution.value:.6g}."
         )
     return actions
+
+
+@in_float64
+def require_answerable(mdp: MDP, prior: Prior | None, epsilon: float) -> None:
+    """Raise now the error that `contraction` would raise only after the runs."""
+    knowledge = Knowledge.before_data(read_prior(prior, mdp.problem), mdp.problem, mdp.likelihood_std)
+    target_policy(mdp, knowledge, None, number("epsilon", epsilon))

@@ -92,9 +92,9 @@ class Reservoir:
             return Estimate(
                 np.nan, np.nan, method, self.draws, 0.0, doubt="no draw fell in the alternative set"
             )
-        # Half a miss is added, so that a run without any still admits an error.
-        stderr = np.sqrt(max(1 / ess - 1 / self.draws, 0.5 / self.draws**2))
         largest_share = np.exp(log_weights.max() - logsumexp(log_weights))
+        # A sample's own variance runs low, and is 0 if every draw is a hit, so its heaviest draw counts twice.
+        stderr = np.sqrt(max(1 / ess - 1 / self.draws, 0) + largest_share**2)
         if ess < MIN_EFFECTIVE_DRAWS:
             doubt = f"the weights' effective sample size is only {ess:.0f}"
         # Nearly equal weights can show a large k, though no draw has any sway.

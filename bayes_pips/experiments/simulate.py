@@ -69,6 +69,27 @@ def checkpoint_list(checkpoints: int | Sequence[int], episodes: int) -> list[int
     return sorted(listed)
 
 
+def plan_runs(
+    mdp: MDP,
+    agents: Agents,
+    episodes: int,
+    seeds: int | Sequence[int],
+    checkpoints: int | Sequence[int],
+    workers: int | None = None,
+) -> tuple[dict[str, Agent], Sequence[int], list[int]]:
+    """The validated agents, seeds and checkpoints of a simulation that fits in memory."""
+    named, seeds, times = named_agents(agents), seed_list(seeds), checkpoint_list(checkpoints, episodes)
+    runs = len(named) * len(seeds)
+    recorded = (4 * mdp.states + 17) * runs * len(times)
+    working = 8 * mdp.states * (len(named) + 6 * min(core_count(workers), runs))
+    require_memory(
+        float(mdp.problem.available.size) * (recorded + working),
+        f"Recording {len(times)} checkpoints of {runs:,} runs",
+        "Use fewer checkpoints, seeds or agents, or a shorter horizon.",
+    )
+    return named, seeds, times
+
+
 @in_float64
 def simulate(
     mdp: MDP,
@@ -88,15 +109,8 @@ def simulate(
             decades. The last is always `episodes`.
         workers: Threads. By default, one for each core.
     """
-    named, seeds, times = named_agents(agents), seed_list(seeds), checkpoint_list(checkpoints, episodes)
+    named, seeds, times = plan_runs(mdp, agents, episodes, seeds, checkpoints, workers)
     problem, shape = mdp.problem, (len(named), len(seeds), len(times))
-    cells, threads = problem.available.shape, min(core_count(workers), len(named) * len(seeds))
-    require_memory(
-        np.prod(cells, dtype=float)
-        * ((4 * mdp.states + 17) * np.prod(shape, dtype=float) + 8 * mdp.states * (len(named) + 6 * threads)),
-        f"Recording {len(times)} checkpoints of {len(named) * len(seeds):,} runs",
-        "Use fewer checkpoints, seeds or agents, or a shorter horizon.",
-    )
     priors = [read_prior(agent.prior, problem) for agent in named.values()]
     for prior in priors:
         prior.require_covering(mdp)

@@ -33,7 +33,7 @@ def random_key(generator: np.random.Generator, *, wide: bool = False) -> PRNGKey
     return jax.random.wrap_key_data(words, impl="philox4x32" if wide else "philox2x32")
 
 
-def _uniform_pair(key: PRNGKeyArray, shape: tuple[int, ...], precision: Any) -> tuple[Array, Array]:
+def uniform_pair(key: PRNGKeyArray, shape: tuple[int, ...], precision: Any) -> tuple[Array, Array]:
     """Two uniforms in (0, 1): the first symmetric about 1/2, the second fine near 0, for its logarithm."""
     if jnp.dtype(precision) == jnp.float64 or not jax.enable_x64.value:
         dtype = jax.dtypes.canonicalize_dtype(precision)
@@ -51,7 +51,7 @@ def _until_accepted(
     """Repeat `attempt(uniform, uniform, *parameters)`, which gives NaN to reject, for each entry."""
     shape, size = parameters[0].shape, parameters[0].size
     flat = [parameter.ravel() for parameter in parameters]
-    values = attempt(*_uniform_pair(key, (size,), precision), *flat)
+    values = attempt(*uniform_pair(key, (size,), precision), *flat)
     groups = -(-size // _GROUP)
     rejected = jnp.pad(jnp.isnan(values), (0, groups * _GROUP - size)).reshape(_GROUP, groups)
     pending = jnp.where(rejected, np.uint32(1) << np.arange(_GROUP, dtype=np.uint32)[:, None], 0)
@@ -63,7 +63,7 @@ def _until_accepted(
         index = jax.lax.population_count(lowest - 1).astype(jnp.int32) * groups + jnp.arange(
             groups, dtype=jnp.int32
         )
-        uniforms = _uniform_pair(jax.random.fold_in(key, rounds + np.uint32(2**31)), (groups,), precision)
+        uniforms = uniform_pair(jax.random.fold_in(key, rounds + np.uint32(2**31)), (groups,), precision)
         redrawn = attempt(*uniforms, *(parameter.at[index].get(mode="clip") for parameter in flat))
         values = values.at[index].set(redrawn, mode="drop", unique_indices=True)
         return values, jnp.where(jnp.isnan(redrawn), pending, pending ^ lowest), rounds + 1
@@ -103,7 +103,7 @@ def gamma_rows(
     variates = _until_accepted(_attempt_gamma, key, (concentration + small,), precision)
     if not fractional:
         return jnp.where(small, 0, variates)
-    uniform = _uniform_pair(jax.random.fold_in(key, np.uint32(2**31 - 1)), concentration.shape, precision)[1]
+    uniform = uniform_pair(jax.random.fold_in(key, np.uint32(2**31 - 1)), concentration.shape, precision)[1]
     logs = jnp.log(variates) + jnp.where(small, jnp.log(uniform) / concentration, 0)
     negligible = float(np.log(jnp.finfo(logs.dtype).tiny)) / 4
     return jnp.exp(logs + jnp.maximum(negligible - logs.max(-1, keepdims=True), 0))

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import bayes_pips as bp
+from bayes_pips.cli import main
+
+TABLE = """state,action,next_state,probability,reward,terminated
+home,safe,end,1,4,true
+home,bold,end,0.7,10,true
+home,bold,end,0.3,0,true
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "$x$.csv").write_text(TABLE)
+    return tmp_path
+
+
+def run(arguments):
+    return CliRunner().invoke(main, ["contraction", *arguments.split()])
+
+
+def test_a_file_gives_a_table_a_plot_and_saved_results(folder):
+    arguments = "$x$.csv --horizon 1 --initial home --agent uniform,psrl --seeds 3 --checkpoints 3"
+    result = run(f"{arguments} --json --save curve.nc --save-runs runs.nc")
+    summary = json.loads(result.stdout)
+    assert summary["optimal_value"] == 7 and summary["gamma"] == pytest.approx(3**2 / (8 * 5**2), rel=1e-3)
+    uniform = [row["log_prob"] for row in summary["curves"] if row["agent"] == "Uniform"]
+    assert uniform == sorted(uniform, reverse=True) and -70 < uniform[-1] < -35
+    assert (folder / "$x$-contraction.png").read_bytes().startswith(b"\x89PNG")
+    assert bp.load("curve.nc")["log_prob"].sel(agent="Uniform").median("seed").to_numpy().tolist() == uniform
+    assert bp.load("runs.nc").sizes["seed"] == 3
+    assert f"{uniform[-1]:.2f}" in run(arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("FrozenLake-v1 --horizon 20 --declared-support --shared-stages", "Set --epsilon"),
+        ("river-swim", "are tied for optimal at stage"),
+        ("FrozenLake-v1", "needs --horizon"),
+        ("nowhere.csv", "is not a file"),
+        ("moca --horizon 5", "--horizon does not apply"),
+        ("moca --agent greedy", "no agent 'greedy'"),
+        ("moca --seeds 0", "seeds must be"),
+        ("moca --epsilon -1", "epsilon must be"),
+        ("moca --plot missing/plot.png", "does not exist"),
+        ("moca --plot plot.txt", ".png"),
+        ("$x$.csv --horizon 1 --save $x$.csv", "a file of their own"),
+    ],
+)
+def test_refusals_name_the_cause_and_write_nothing(arguments, message, folder):
+    result = run(arguments)
+    assert result.exit_code == 1 and message in result.stderr
+    assert [path.read_text() for path in folder.iterdir()] == [TABLE]
