@@ -18,8 +18,8 @@ from bayes_pips.mdp.rollout import choose
 
 # The modes follow the data each time the episodes grow by the first factor, and are sought anew by the second.
 _REFRESH_GROWTH, _SEARCH_GROWTH = 1.04, 2.0
-# No modes are needed while plain draws find an alternative within this many tries on average.
-_PLAIN_TRIES, _PLAIN_HITS = 6, 4
+# No modes are needed while this share of plain draws is in Alt.
+_COMMON = 0.2
 _MAX_ROUNDS = 64
 
 
@@ -41,23 +41,6 @@ class Challenger(Part):
         raise NotImplementedError
 
 
-def _reject(
-    key: PRNGKeyArray, belief: Belief, event: Event, hits: int, cap: int
-) -> tuple[Parameters, Array, Array]:
-    """Draw until `hits` draws are in Alt. Gives the last draw, the number of draws, and whether it got there."""
-
-    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, draws, found = carry
-        candidate = belief.sample(jax.random.fold_in(key, draws))
-        return candidate, draws + 1, found + event.contains(candidate)
-
-    start = (Parameters(belief.concentration, belief.low), 0, 0)
-    candidate, draws, found = jax.lax.while_loop(
-        lambda carry: (carry[2] < hits) & (carry[1] < cap), attempt, start
-    )
-    return candidate, draws, found >= hits
-
-
 class RejectionChallenger(Challenger):
     """The paper's: draw until one is an alternative. The cost grows like exp(η t Γ_M).
 
@@ -72,7 +55,14 @@ class RejectionChallenger(Challenger):
     def draw(
         self, state: Any, belief: Belief, event: Event, episode: Array, key: PRNGKeyArray
     ) -> tuple[Parameters, Any, Tries]:
-        candidate, draws, found = _reject(key, belief, event, 1, self.max_draws)
+        def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            candidate = belief.sample(jax.random.fold_in(key, carry[1]))
+            return candidate, carry[1] + 1, event.contains(candidate)
+
+        start = (Parameters(belief.concentration, belief.low), 0, False)
+        candidate, draws, found = jax.lax.while_loop(
+            lambda carry: ~carry[2] & (carry[1] < self.max_draws), attempt, start
+        )
         return candidate, state, Tries(1.0 * draws, 1.0 - found)
 
 
@@ -88,9 +78,12 @@ class _Guide(NamedTuple):
 
 
 class _Chain(NamedTuple):
+    """`probability` is a moving average of the proposals' weights, which estimates Pr(Alt)."""
+
     guide: _Guide
     point: Point
     found: Bool[Array, ""]
+    probability: Float[Array, ""]
 
 
 class ConditionalChallenger(Challenger):
@@ -109,46 +102,54 @@ class ConditionalChallenger(Challenger):
         modes = Modes.empty(slot_count(event, belief.size), belief.size)
         mixture = jax.tree.map(jnp.zeros_like, jax.eval_shape(Mixture.of, belief, modes))
         guide = _Guide(modes, mixture, _question(event), jnp.bool_(True), jnp.zeros(()), jnp.zeros(()))
-        return _Chain(guide, origin(belief), jnp.bool_(False))
+        return _Chain(guide, origin(belief), jnp.bool_(True), jnp.ones(()))
 
     def draw(
         self, state: _Chain, belief: Belief, event: Event, episode: Array, key: PRNGKeyArray
     ) -> tuple[Parameters, _Chain, Tries]:
         guide_key, step_key = jax.random.split(key)
-        guide = state.guide
-        due = (episode >= guide.refresh_at) | (~guide.common & (guide.question != _question(event)).any())
-        guide = jax.lax.cond(due, lambda: _refreshed(guide_key, guide, belief, event, episode), lambda: guide)
+        guide, common = state.guide, state.probability > _COMMON
+        outdated = jnp.where(
+            guide.common, state.probability < _COMMON / 2, (guide.question != _question(event)).any()
+        )
+        due = outdated | (episode >= guide.refresh_at)
+        guide = jax.lax.cond(
+            due, lambda: _refreshed(guide_key, guide, belief, event, episode, common), lambda: guide
+        )
         # After a miss, one round an episode is enough until the proposals change.
         rounds = jnp.where(state.found | due, _MAX_ROUNDS, 1)
 
         def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            point, _, count = carry
+            point, _, probability, count = carry
             holding = (count == 0) & state.found & ~guide.common
-            return *self._metropolis(
+            point, found, weight = self._metropolis(
                 jax.random.fold_in(step_key, count), belief, event, guide.mixture, point, holding
-            ), count + 1
+            )
+            return point, found, probability + (weight - probability) / 24, count + 1
 
-        point, found, count = jax.lax.while_loop(
-            lambda carry: ~carry[1] & (carry[2] < rounds), advance, (state.point, False, 0)
+        start = (state.point, False, state.probability, 0)
+        point, found, probability, count = jax.lax.while_loop(
+            lambda carry: ~carry[1] & (carry[3] < rounds), advance, start
         )
         return (
             belief.parameters(point),
-            _Chain(guide, point, found),
+            _Chain(guide, point, found, probability),
             Tries(1.0 * count * self.steps, 1.0 - found),
         )
 
     def _metropolis(
         self, key: PRNGKeyArray, belief: Belief, event: Event, mixture: Mixture, point: Point, holding: Array
-    ) -> tuple[Point, Array]:
+    ) -> tuple[Point, Array, Array]:
         """Steps on (point, component), whose target is the belief on Alt times the component's responsibility.
 
         Responsibilities need only sum to 1, so the mixture's own, though a few episodes old, keep this exact.
+        Gives the point, whether it is in Alt, and the proposals' mean weight.
         """
         choice_key, draw_key = jax.random.split(key)
         choice, acceptance = jax.random.uniform(choice_key, (2, self.steps + 1))
         is_held = holding & (jnp.arange(self.steps + 1) == 0)
-        chances = jnp.exp(
-            jnp.where(is_held[:, None], jax.nn.log_softmax(mixture.log_densities(point)), mixture.log_share)
+        chances = jnp.where(
+            is_held[:, None], jax.nn.softmax(mixture.log_densities(point)), jnp.exp(mixture.log_share)
         )
         components = choose(chances, choice)
         draw = jax.vmap(
@@ -161,7 +162,7 @@ class ConditionalChallenger(Challenger):
             + tilts @ origin(belief)
             - mixture.offset[components]
         )
-        log_weights = log_ratios + drift - jax.nn.logsumexp(mixture.log_densities(points), -1)
+        log_weights = log_ratios + drift - jax.nn.logsumexp(jax.lax.map(mixture.log_densities, points), -1)
         log_weights = jnp.where(jnp.isfinite(log_ratios), log_weights, -jnp.inf)
         current = jnp.zeros((), int)
         for step in range(1, self.steps + 1):
@@ -170,16 +171,20 @@ class ConditionalChallenger(Challenger):
             )
         found = jnp.isfinite(log_weights[current])
         # A sharpened pivot may be out of range, so a miss falls back on the last point.
-        return jnp.where(found, points[current], point), found
+        return (
+            jnp.where(found, points[current], point),
+            found,
+            jnp.exp(jnp.minimum(log_weights[1:], 1)).mean(),
+        )
 
 
 def _question(event: Event) -> Array:
     return jnp.where(event.scope, event.policy, -1)
 
 
-def _refreshed(key: PRNGKeyArray, guide: _Guide, belief: Belief, event: Event, episode: Array) -> _Guide:
-    plain_key, search_key = jax.random.split(key)
-    common = _reject(plain_key, belief, event, _PLAIN_HITS, _PLAIN_HITS * _PLAIN_TRIES)[2]
+def _refreshed(
+    key: PRNGKeyArray, guide: _Guide, belief: Belief, event: Event, episode: Array, common: Array
+) -> _Guide:
     question = _question(event)
     anew = (episode >= guide.search_at) | (guide.question != question).any() | guide.common
     effort = Effort(sweep=anew, patience=jnp.where(anew, Effort.thorough(event).patience, 0), tolerance=0.02)
@@ -189,7 +194,7 @@ def _refreshed(key: PRNGKeyArray, guide: _Guide, belief: Belief, event: Event, e
         cost=jnp.where(event.deviations.ravel()[guide.modes.deviation], guide.modes.cost, jnp.inf)
     )
     modes = jax.lax.cond(
-        common, lambda: empty, lambda: search(search_key, belief, event, empty, starts, effort).modes
+        common, lambda: empty, lambda: search(key, belief, event, empty, starts, effort).modes
     )
     search_at = jnp.where(anew, episode * _SEARCH_GROWTH, guide.search_at)
     return _Guide(

@@ -65,7 +65,7 @@ class Mixture(NamedTuple):
 
     def log_densities(self, points: Float[Array, "draw coordinate"]) -> Float[Array, "draw component"]:
         """Each component's share times its tilt's density over the belief's."""
-        return points @ self.tilt.T - self.offset + self.log_share
+        return jnp.tensordot(points, self.tilt, (-1, -1)) - self.offset + self.log_share
 
 
 class _Edge(NamedTuple):
