@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,9 +47,7 @@ def _load_mdp(source: str, options: dict[str, Any]) -> "bp.MDP":
         given["columns"] = dict(pair.split("=", 1) for pair in given["columns"])
     built_in = {name.replace("_", ""): name for name in _BUILT_INS}.get(re.sub("[-_]", "", source.lower()))
     if built_in:
-        _refuse_options(
-            given, source, *_FILE_OPTIONS, "initial", "reward_range", *["horizon"] * (built_in == "moca")
-        )
+        _refuse_options(given, source, *_FILE_OPTIONS, "initial", "reward_range", *["horizon"] * (built_in == "moca"))
         return getattr(bp.environments, built_in)(**given)
     if Path(source).is_file():
         return bp.read_mdp(source, **given)
@@ -85,9 +84,7 @@ def _check_outputs(source: str, plot: Path, *others: Path | None) -> None:
 @main.command()
 @click.argument("source")
 @click.option("--horizon", type=int, help="Steps in an episode.")
-@click.option(
-    "--epsilon", default=0.0, show_default=True, help="The loss in value that still counts as correct."
-)
+@click.option("--epsilon", default=0.0, show_default=True, help="The loss in value that still counts as correct.")
 @click.option(
     "--agent",
     "--agents",
@@ -103,15 +100,11 @@ def _check_outputs(source: str, plot: Path, *others: Path | None) -> None:
 @click.option("--shared-stages", is_flag=True, help="The prior has one set of parameters for all stages.")
 @click.option("--known-rewards", is_flag=True, help="The prior knows the rewards.")
 @click.option("--reward-std", type=float, help="Gaussian noise added to the rewards.")
-@click.option(
-    "--reward-range", type=(float, float), metavar="LOW HIGH", help="The prior's range of mean rewards."
-)
+@click.option("--reward-range", type=(float, float), metavar="LOW HIGH", help="The prior's range of mean rewards.")
 @click.option("--initial", metavar="STATE", help="The start state.")
 @click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="A file's name for a column.")
 @click.option("--ignore", multiple=True, metavar="NAME", help="A column of a file to leave out.")
-@click.option(
-    "--terminal-state", "terminal_states", multiple=True, metavar="STATE", help="Episodes end here."
-)
+@click.option("--terminal-state", "terminal_states", multiple=True, metavar="STATE", help="Episodes end here.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="A file's decimal mark.")
 @click.option("--encoding", help="A file's text encoding.  [default: UTF-8]")
 @click.option("--order", type=click.Choice(["state-first", "action-first"]), help="The axes of an .npz file.")
@@ -131,10 +124,7 @@ def contraction(source: str, **options: Any) -> None:
         names = _agent_names(options["agents"])
         mdp = _load_mdp(
             source,
-            {
-                name: options[name]
-                for name in ("horizon", "reward_std", "reward_range", "initial", *_FILE_OPTIONS)
-            },
+            {name: options[name] for name in ("horizon", "reward_std", "reward_range", "initial", *_FILE_OPTIONS)},
         )
         curve, bound = _measure(mdp, names, options)
         summary = _summary(source, mdp, curve, bound)
@@ -165,14 +155,12 @@ def _measure(mdp: "bp.MDP", names: list[str], options: dict[str, Any]) -> tuple[
     sizes = {"seeds": options["seeds"], "checkpoints": options["checkpoints"]}
     plan_runs(mdp, agents, most if episodes is None else episodes, **sizes)
     require_answerable(mdp, prior, epsilon)
-    progress = click.get_text_stream("stderr").isatty()
+    progress = sys.stderr.isatty()
     if progress and options["bound"]:
         click.echo("Computing the optimal rate...", err=True)
     bound = bp.lower_bound(mdp, prior=prior, epsilon=epsilon) if options["bound"] else None
     if episodes is None:
-        episodes = (
-            int(float(f"{min(max(_DEFAULT_DEPTH / bound.gamma, fewest), most):.2g}")) if bound else most
-        )
+        episodes = int(float(f"{min(max(_DEFAULT_DEPTH / bound.gamma, fewest), most):.2g}")) if bound else most
     runs = bp.simulate(mdp, agents, episodes=episodes, progress=progress, **sizes)
     if options["save_runs"]:
         bp.save(runs, options["save_runs"])
@@ -191,17 +179,13 @@ def _write_plot(source: str, curve: Any, bound: "bp.LowerBound | None", path: Pa
     for ax, quantity in zip(figure.subplots(1, 2), ("log_prob", "rate"), strict=True):
         bp.plot_contraction(curve, bound=bound, quantity=quantity, ax=ax)  # type: ignore[arg-type]
     figure.axes[1].legend_.remove()  # type: ignore[union-attr]
-    figure.suptitle(
-        f"{Path(source).name}: median of {curve.sizes['seed']} seeds, 10–90% band", parse_math=False
-    )
+    figure.suptitle(f"{Path(source).name}: median of {curve.sizes['seed']} seeds, 10–90% band", parse_math=False)
     figure.savefig(path, dpi=150)
     return True
 
 
 def _summary(source: str, mdp: "bp.MDP", curve: Any, bound: "bp.LowerBound | None") -> dict[str, Any]:
-    medians = (
-        curve[["log_prob", "stderr", "rate"]].median("seed").assign(reliable=curve["reliable"].sum("seed"))
-    )
+    medians = curve[["log_prob", "stderr", "rate"]].median("seed").assign(reliable=curve["reliable"].sum("seed"))
     return {
         "source": source,
         "states": mdp.states,
@@ -234,9 +218,7 @@ def _table(summary: dict[str, Any]) -> str:
         "σ = {likelihood_std:.3g}, ε = {epsilon:g}".format(**summary)
     ]
     if gamma:
-        lines.append(
-            "Optimal rate Γ = {:.4g} (between {:.4g} and {:.4g})".format(gamma, *summary["gamma_bracket"])
-        )
+        lines.append("Optimal rate Γ = {:.4g} (between {:.4g} and {:.4g})".format(gamma, *summary["gamma_bracket"]))
     lines += [
         f"Medians over {seeds} seeds:",
         "",
@@ -250,7 +232,5 @@ def _table(summary: dict[str, Any]) -> str:
                 "{agent:<8}{episode:>10,}{log_prob:>10.2f}{stderr:>7.2f}{rate:>11.3g}".format(**row)
                 + f"{share:>8}{row['reliable']:>{9 - len(str(seeds))}}/{seeds}"
             )
-    written = (
-        f"Wrote {summary['plot']}" if summary["plot"] else "No plot: the error probability is exactly 0."
-    )
+    written = f"Wrote {summary['plot']}" if summary["plot"] else "No plot: the error probability is exactly 0."
     return "\n".join([*lines, "", written])

@@ -56,9 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--each", type=int, default=10, help="problems from each family")
-    parser.add_argument(
-        "--no-tempering", action="store_true", help="check against another seed, which is quick"
-    )
+    parser.add_argument("--no-tempering", action="store_true", help="check against another seed, which is quick")
     options = parser.parse_args()
     rows = []
     for number, family in enumerate(FAMILIES):
@@ -71,9 +69,7 @@ def main():
     # An unvisited state can keep the probability from falling, however the counts are multiplied.
     deep = table[table.deep < -50]
     gaps = (deep.deep / deep.check - 1).abs()
-    print(
-        f"Against plain sampling: {(table.z.abs() < 2).sum()} of {table.z.notna().sum()} within 2 standard errors"
-    )
+    print(f"Against plain sampling: {(table.z.abs() < 2).sum()} of {table.z.notna().sum()} within 2 standard errors")
     print(f"  largest |z| {table.z.abs().max():.1f}; {table.shallow_reliable.sum()} of {len(table)} reliable")
     print(f"Below log Pr = -50: {(gaps < 0.02).sum()} of {len(deep)} within 2% of the check")
     print(f"  largest gap {gaps.max():.2%}; {table.deep_reliable.sum()} of {len(table)} reliable")

@@ -24,9 +24,7 @@ def optimal_q(transitions, rewards, policy=None):
     q = np.zeros(rewards.shape)
     values = np.zeros((*rewards.shape[:-3], rewards.shape[-2]))
     for stage in reversed(range(rewards.shape[-3])):
-        now = rewards[..., stage, :, :] + np.einsum(
-            "...sat,...t->...sa", transitions[..., stage, :, :, :], values
-        )
+        now = rewards[..., stage, :, :] + np.einsum("...sat,...t->...sa", transitions[..., stage, :, :, :], values)
         q[..., stage, :, :] = now
         values = now.max(-1) if policy is None else now[..., np.arange(now.shape[-2]), policy[stage]]
     return q
@@ -45,6 +43,12 @@ class Case:
     shared: bool = False
     concentration: float = 1.0
     eta: float = 1.0
+
+    @classmethod
+    def from_reference(cls, name):
+        case = reference("error_probabilities")[name]
+        arrays = (np.array(case[key]) for key in ("transition_counts", "reward_means", "policy"))
+        return cls(*arrays, case["epsilon"], case["reward_std"])
 
     def posterior(self):
         statistics = bp.Statistics.from_counts(self.counts, self.means, initial=0)
@@ -82,9 +86,7 @@ class Case:
         reached = np.zeros((horizon, states), bool)
         reached[0, 0] = True
         for stage in range(horizon - 1):
-            reached[stage + 1] = self.possible[stage, np.arange(states), self.policy[stage]][
-                reached[stage]
-            ].any(0)
+            reached[stage + 1] = self.possible[stage, np.arange(states), self.policy[stage]][reached[stage]].any(0)
         visited = self.counts.any((-1, -2))
         visited[0, 0] = True
         return reached & visited
@@ -94,9 +96,7 @@ class Case:
         if self.epsilon > 0:
             own = optimal_q(transitions, rewards, self.policy)[..., 0, 0, self.policy[0, 0]]
             return q[..., 0, 0, :].max(-1) - own > self.epsilon
-        chosen = np.take_along_axis(q, np.broadcast_to(self.policy[..., None], (*q.shape[:-1], 1)), -1)[
-            ..., 0
-        ]
+        chosen = np.take_along_axis(q, np.broadcast_to(self.policy[..., None], (*q.shape[:-1], 1)), -1)[..., 0]
         return ((q.max(-1) > chosen) & self.scope()).any((-1, -2))
 
     def rejection(self, draws, generator):

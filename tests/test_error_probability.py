@@ -12,12 +12,6 @@ from tests.oracles import Case, random_case, reference, scaled_to
 REFERENCE = reference("error_probabilities")
 
 
-def reference_case(name):
-    case = REFERENCE[name]
-    arrays = (np.array(case[key]) for key in ("transition_counts", "reward_means", "policy"))
-    return Case(*arrays, case["epsilon"], case["reward_std"])
-
-
 def estimate(case, **options):
     return bp.error_probability(case.posterior(), case.policy, epsilon=case.epsilon, **options)
 
@@ -30,11 +24,9 @@ def assert_matches_plain_sampling(case, found, draws=100_000):
 
 @pytest.mark.parametrize("name", REFERENCE)
 def test_reference_values(name):
-    found, expected = estimate(reference_case(name)), REFERENCE[name]
+    found, expected = estimate(Case.from_reference(name)), REFERENCE[name]
     assert found.reliable and found.stderr < 0.1
-    assert abs(found.log_prob - expected["log_prob"]) < 4 * np.hypot(
-        found.stderr, max(expected["stderr"], 0.01)
-    )
+    assert abs(found.log_prob - expected["log_prob"]) < 4 * np.hypot(found.stderr, max(expected["stderr"], 0.01))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -51,11 +43,20 @@ def test_random_problems_match_plain_sampling(family, seed):
     assert_matches_plain_sampling(case, estimate(case, method="tilting"))
 
 
-@pytest.mark.parametrize("method", ["splitting", "tempering"])
-def test_the_independent_methods_agree_with_quadrature(method):
-    found = estimate(reference_case("two_coins_epsilon"), method=method, target_stderr=0.1)
-    assert found.reliable and found.method == method
-    assert abs(found.log_prob - REFERENCE["two_coins_epsilon"]["log_prob"]) < 4 * found.stderr < 3
+def test_tempering_agrees_with_quadrature():
+    found = estimate(Case.from_reference("two_coins_epsilon"), method="tempering")
+    assert found.reliable and found.method == "tempering"
+    assert abs(found.log_prob - REFERENCE["two_coins_epsilon"]["log_prob"]) < 4 * found.stderr < 2
+
+
+def test_splitting_takes_over_when_the_mixture_is_in_doubt(monkeypatch):
+    case = Case.from_reference("many_small_losses").scaled(0.1)
+    tilted = estimate(case)
+    monkeypatch.setattr("bayes_pips.alternative.importance._POOR_FIT", 1.0)
+    split = estimate(case)
+    assert (tilted.method, split.method) == ("tilting", "splitting") and split.reliable
+    assert abs(split.log_prob - tilted.log_prob) < 4 * np.hypot(split.stderr, tilted.stderr) < 1
+    assert not estimate(Case.from_reference("many_small_losses")).reliable
 
 
 def test_a_deviation_may_pay_only_with_a_second_one_outside_the_scope():
@@ -70,7 +71,7 @@ def test_a_deviation_may_pay_only_with_a_second_one_outside_the_scope():
 
 
 def test_unvisited_states_are_left_out_and_counted_but_an_empty_log_certifies_nothing():
-    case = reference_case("ladder_with_unvisited_states")
+    case = Case.from_reference("ladder_with_unvisited_states")
     assert estimate(case).left_out == 3
     nothing = estimate(case.scaled(0))
     assert abs(nothing.log_prob - np.log(2 / 3)) < 4 * nothing.stderr
@@ -80,19 +81,15 @@ def test_known_transition_rewards_count_each_transition_once():
     # Two coins that pay 1 on heads, so the event is that one beta variate exceeds another.
     counts = np.array([[[[700, 300], [800, 200]], [[0, 0], [0, 0]]]])
     statistics = bp.Statistics.from_counts(counts, [[[0.3, 0.2], [0, 0]]])
-    posterior = bp.posterior(
-        statistics, bp.priors.paper(known_rewards=np.broadcast_to([0.0, 1.0], counts.shape))
-    )
+    posterior = bp.posterior(statistics, bp.priors.paper(known_rewards=np.broadcast_to([0.0, 1.0], counts.shape)))
     found = bp.error_probability(posterior, [[0, 0]])
-    exact = integrate.quad(
-        lambda x: stats.beta.pdf(x, 301, 701) * stats.beta.sf(x, 201, 801), 0.15, 0.35, epsabs=0
-    )[0]
+    exact = integrate.quad(lambda x: stats.beta.pdf(x, 301, 701) * stats.beta.sf(x, 201, 801), 0.15, 0.35, epsabs=0)[0]
     assert found.reliable and abs(found.log_prob - np.log(exact)) < 4 * found.stderr
 
 
 def test_an_impossible_error_has_probability_zero():
     one_action = Case(np.ones((2, 2, 1, 2)), np.zeros((2, 2, 1)), np.zeros((2, 2), int))
-    for case in (one_action, replace(reference_case("bandit_epsilon"), epsilon=1.0)):
+    for case in (one_action, replace(Case.from_reference("bandit_epsilon"), epsilon=1.0)):
         found = estimate(case)
         assert (found.log_prob, found.stderr, found.reliable) == (-np.inf, 0, True)
     with pytest.raises(ValueError, match="no alternatives"):
@@ -100,12 +97,12 @@ def test_an_impossible_error_has_probability_zero():
 
 
 def test_counting_without_a_hit_is_not_an_estimate():
-    found = estimate(reference_case("bandit_deep"), method="counting")
+    found = estimate(Case.from_reference("bandit_deep"), method="counting")
     assert np.isnan(found.log_prob) and not found.reliable and "no draw" in found.doubt
 
 
 def test_a_seed_repeats():
-    case = reference_case("dense_shallow")
+    case = Case.from_reference("dense_shallow")
     assert estimate(case, seed=5) == estimate(case, seed=5) != estimate(case, seed=6)
 
 
@@ -123,7 +120,7 @@ def test_a_seed_repeats():
 )
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
-        bp.error_probability(reference_case("bandit_deep").posterior(), **({"policy": [[0]]} | options))
+        bp.error_probability(Case.from_reference("bandit_deep").posterior(), **({"policy": [[0]]} | options))
 
 
 def alternatives(case, draws):
@@ -133,17 +130,17 @@ def alternatives(case, draws):
 
 @pytest.mark.parametrize(("name", "factor"), [("dense_shallow", 1), ("many_small_losses", 0.025)])
 def test_draws_given_alt_match_rejection(name, factor):
-    case = reference_case(name).scaled(factor)
+    case = Case.from_reference(name).scaled(factor)
     *ours, attrs = alternatives(case, 1500)
     assert attrs["log_prob"] < -3 and case.in_alternative(*ours).all()
     for mine, theirs in zip(ours, case.rejection(150_000, np.random.default_rng(0)), strict=True):
-        pvalues = stats.ks_2samp(mine, theirs, method="asymp").pvalue
+        pvalues = stats.ks_2samp(mine.round(12), theirs.round(12), method="asymp").pvalue
         assert pvalues.min() > 1e-4 / pvalues.size
 
 
 @pytest.mark.parametrize("name", ["dense_deep", "two_coins_unseen_outcome", "many_small_losses"])
 def test_deep_draws_lie_in_alt_and_are_nearly_all_distinct(name):
-    case = reference_case(name)
+    case = Case.from_reference(name)
     transitions, rewards, attrs = alternatives(case, 1000)
     assert case.in_alternative(transitions, rewards).all()
     assert attrs["ess"] > 700 and len(np.unique(rewards, axis=0)) > 800

@@ -18,9 +18,7 @@ class Corridor(gym.Env):
 
     def __init__(self):
         self.P = {
-            state: {
-                move: [(1.0, max(state + move, 5), state + move == 7, state + move == 7)] for move in (-1, 1)
-            }
+            state: {move: [(1.0, max(state + move, 5), state + move == 7, state + move == 7)] for move in (-1, 1)}
             for state in (5, 6)
         }
 

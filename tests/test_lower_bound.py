@@ -47,9 +47,7 @@ def test_bandits(means, inverse, allocation):
 
 
 def test_moca_closed_form():
-    assert 1 / bp.lower_bound(bp.environments.moca()).gamma == pytest.approx(
-        4 * (1 + 8**0.5) ** 2 / 0.64, rel=1e-3
-    )
+    assert 1 / bp.lower_bound(bp.environments.moca()).gamma == pytest.approx(4 * (1 + 8**0.5) ** 2 / 0.64, rel=1e-3)
 
 
 def test_the_rate_scales_with_the_units_of_reward():
@@ -83,17 +81,13 @@ def test_known_rewards_and_support_leave_the_chernoff_information_of_two_coins()
 def test_epsilon_widens_the_gap_and_is_no_bound_on_episodes():
     bound = bp.lower_bound(bandit([0.5, 0.5]), epsilon=0.1)
     assert bound.gamma == pytest.approx(0.1**2 / 8, rel=1e-3)
-    assert bp.lower_bound(bandit([0.5, 0.46]), epsilon=0.1, policy=[[1]]).gamma == pytest.approx(
-        0.06**2 / 8, rel=1e-3
-    )
+    assert bp.lower_bound(bandit([0.5, 0.46]), epsilon=0.1, policy=[[1]]).gamma == pytest.approx(0.06**2 / 8, rel=1e-3)
     with pytest.warns(UserWarning, match="not a lower bound"):
         bound.episodes(0.1)
 
 
 def test_questions_without_an_answer_are_refused():
-    with pytest.raises(
-        bp.TieError, match="'b' and 'c' are tied for optimal at stage 0, state 0.*Set epsilon"
-    ):
+    with pytest.raises(bp.TieError, match="'b' and 'c' are tied for optimal at stage 0, state 0.*Set epsilon"):
         bp.lower_bound(bandit([0.1, 0.5, 0.5, 0.2], action_labels="abcd"))
     with pytest.raises(ValueError, match="not optimal at stage 0"):
         bp.lower_bound(bandit([0.5, 0.4, 0.3, 0.2]), policy=[[1]])

@@ -65,9 +65,7 @@ def test_exploration_reward_is_equation_3(case):
     transition_term = np.where(rows > 0, rows * np.log(np.maximum(rows, 1e-300) / clipped), 0).sum(-1)
     transition_term[-1] = 0
     expected = np.maximum((means - theta) ** 2 / (2 * case.reward_std**2) + transition_term, 0)
-    ours = bp.agents.PIPS().exploration_reward(
-        case.posterior().knowledge, Parameters(phi[:-1], theta), EPISODE
-    )
+    ours = bp.agents.PIPS().exploration_reward(case.posterior().knowledge, Parameters(phi[:-1], theta), EPISODE)
     np.testing.assert_allclose(ours, expected, atol=1e-12)
 
 
@@ -75,9 +73,7 @@ def test_gains_are_equation_4(case):
     generator = np.random.default_rng(3)
     reward, weights = generator.random(SHAPE), generator.dirichlet(np.ones(ACTIONS), SHAPE[:2])
     expected = optimistic_q(case, reward, lambda stage, q: (weights[stage] * q).sum(-1))
-    np.testing.assert_allclose(
-        bp.agents.PIPS().gains(case.posterior().knowledge, reward, weights, EPISODE), expected
-    )
+    np.testing.assert_allclose(bp.agents.PIPS().gains(case.posterior().knowledge, reward, weights, EPISODE), expected)
 
 
 def test_forced_exploration_is_algorithm_4_and_runs_at_its_rate(case):
@@ -140,7 +136,7 @@ def test_one_episode_joins_the_steps_with_the_inflated_posterior(case):
 
 
 def challengers(challenger, case, count, episodes):
-    knowledge = case.posterior().knowledge
+    knowledge = jax.device_put(case.posterior().knowledge)
     belief, event = (
         knowledge.belief(),
         Event.of(knowledge, jnp.asarray(case.policy, jnp.int32), 0.0, True, knowledge.visited),

@@ -34,9 +34,7 @@ def test_draws_match_numpy(structure, model):
     case = replace(small_case(**structure), **model)
     ours = case.posterior().sample(4000, seed=1)["posterior"]
     assert ours["transitions"].dims == ("chain", "draw", "stage", "state", "action", "next_state")
-    for name, theirs in zip(
-        ("transitions", "rewards"), case.draw(4000, np.random.default_rng(1)), strict=True
-    ):
+    for name, theirs in zip(("transitions", "rewards"), case.draw(4000, np.random.default_rng(1)), strict=True):
         pvalues = stats.ks_2samp(ours[name].to_numpy()[0], theirs, method="asymp").pvalue
         assert pvalues.min() > 1e-4 / pvalues.size
 
@@ -89,9 +87,7 @@ def unplated(problem):
 
 @pytest.mark.parametrize("prior", [plated, unplated])
 def test_a_hand_written_prior_is_read_like_the_built_in_one(prior):
-    draws = [
-        bp.posterior(statistics(), each, reward_std=0.5).sample(5)["posterior"] for each in (prior, None)
-    ]
+    draws = [bp.posterior(statistics(), each, reward_std=0.5).sample(5)["posterior"] for each in (prior, None)]
     assert draws[0].equals(draws[1])
 
 
@@ -141,9 +137,7 @@ def test_any_reward_range_gives_the_rescaled_posterior():
     case = small_case()
     stretched = bp.Statistics.from_counts(case.counts, 200 * case.means - 100, reward_range=(-100, 100))
     rewards = bp.posterior(stretched, reward_std=100).sample(5)["posterior"]["rewards"]
-    np.testing.assert_allclose(
-        rewards, 200 * case.posterior().sample(5)["posterior"]["rewards"] - 100, atol=1e-8
-    )
+    np.testing.assert_allclose(rewards, 200 * case.posterior().sample(5)["posterior"]["rewards"] - 100, atol=1e-8)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +154,5 @@ def test_bad_statistics_are_refused(counts, means, message):
 
 
 def test_using_the_package_changes_no_jax_setting():
-    script = (
-        "import bayes_pips as bp, jax; bp.solve(bp.environments.moca()); assert not jax.config.jax_enable_x64"
-    )
+    script = "import bayes_pips as bp, jax; bp.solve(bp.environments.moca()); assert not jax.config.jax_enable_x64"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

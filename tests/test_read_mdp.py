@@ -165,9 +165,7 @@ def test_end_states_without_rows_must_be_declared(read):
     lines = (HEADER, "0,0,0,0.5,0", "0,0,goal,0.5,1")
     with pytest.raises(ValueError, match="state 'goal'.*terminal_states="):
         read(*lines)
-    assert (
-        value(read(*lines, terminal_states=["goal"])) == value(read(*lines, terminal_states="goal")) == 0.75
-    )
+    assert value(read(*lines, terminal_states=["goal"])) == value(read(*lines, terminal_states="goal")) == 0.75
     with pytest.raises(ValueError, match="'gaol', which is not a state"):
         read(*lines, terminal_states=["gaol"])
 

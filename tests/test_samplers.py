@@ -83,22 +83,16 @@ def test_gamma_matches_scipy(shape, precision):
 @PRECISIONS
 @pytest.mark.parametrize("row", [(1e-3, 1e-3, 0), (0.3, 0, 2.5), (1e-3, 3e-3, 0)])
 def test_small_concentrations_give_valid_dirichlet_rows(row, precision):
-    draws = gammas(
-        random_key(seeded(4)), jnp.tile(jnp.array(row, precision), (DRAWS, 1)), precision, fractional=True
-    )
+    draws = gammas(random_key(seeded(4)), jnp.tile(jnp.array(row, precision), (DRAWS, 1)), precision, fractional=True)
     rows = np.asarray(draws / draws.sum(-1, keepdims=True), float)
     assert np.isfinite(rows).all() and not rows[:, np.equal(row, 0)].any()
     for cut in (1e-4, 0.1, 0.9):
         expected = stats.beta(row[0], sum(row[1:])).cdf(cut)
-        assert (
-            abs((rows[:, 0] < cut).mean() - expected) < 4 * np.sqrt(expected * (1 - expected) / DRAWS) + 1e-5
-        )
+        assert abs((rows[:, 0] < cut).mean() - expected) < 4 * np.sqrt(expected * (1 - expected) / DRAWS) + 1e-5
 
 
 def test_a_nan_shape_ends_in_nan():
-    assert np.isnan(
-        gammas(random_key(seeded(0)), jnp.full((40, 1), np.nan), jnp.float32, fractional=False)
-    ).all()
+    assert np.isnan(gammas(random_key(seeded(0)), jnp.full((40, 1), np.nan), jnp.float32, fractional=False)).all()
 
 
 def test_sparse_dirichlet_density():

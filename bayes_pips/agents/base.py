@@ -45,9 +45,7 @@ class Part:
         object.__setattr__(self, name, check(name, getattr(self, name), **limits))
 
     def __repr__(self) -> str:
-        shown = {
-            name: describe(value) if name == "prior" else repr(value) for name, value in vars(self).items()
-        }
+        shown = {name: describe(value) if name == "prior" else repr(value) for name, value in vars(self).items()}
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
 
@@ -60,9 +58,7 @@ class Agent(Part):
         """The state before the first episode."""
         return ()
 
-    def propose(
-        self, state: Any, knowledge: Knowledge, episode: Array, key: PRNGKeyArray
-    ) -> tuple[Policy, Any]:
+    def propose(self, state: Any, knowledge: Knowledge, episode: Array, key: PRNGKeyArray) -> tuple[Policy, Any]:
         """The policy to play in this episode, counted from 1, and the next state."""
         raise NotImplementedError
 

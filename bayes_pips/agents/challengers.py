@@ -59,7 +59,7 @@ class RejectionChallenger(Challenger):
             candidate = belief.sample(jax.random.fold_in(key, carry[1]))
             return candidate, carry[1] + 1, event.contains(candidate)
 
-        start = (Parameters(belief.concentration, belief.low), 0, False)
+        start: Any = (Parameters(belief.concentration, belief.low), 0, False)
         candidate, draws, found = jax.lax.while_loop(
             lambda carry: ~carry[2] & (carry[1] < self.max_draws), attempt, start
         )
@@ -109,13 +109,9 @@ class ConditionalChallenger(Challenger):
     ) -> tuple[Parameters, _Chain, Tries]:
         guide_key, step_key = jax.random.split(key)
         guide, common = state.guide, state.probability > _COMMON
-        outdated = jnp.where(
-            guide.common, state.probability < _COMMON / 2, (guide.question != _question(event)).any()
-        )
+        outdated = jnp.where(guide.common, state.probability < _COMMON / 2, (guide.question != _question(event)).any())
         due = outdated | (episode >= guide.refresh_at)
-        guide = jax.lax.cond(
-            due, lambda: _refreshed(guide_key, guide, belief, event, episode, common), lambda: guide
-        )
+        guide = jax.lax.cond(due, lambda: _refreshed(guide_key, guide, belief, event, episode, common), lambda: guide)
         # After a miss, one round an episode is enough until the proposals change.
         rounds = jnp.where(state.found | due, _MAX_ROUNDS, 1)
 
@@ -127,7 +123,7 @@ class ConditionalChallenger(Challenger):
             )
             return point, found, probability + (weight - probability) / 24, count + 1
 
-        start = (state.point, False, state.probability, 0)
+        start: Any = (state.point, False, state.probability, 0)
         point, found, probability, count = jax.lax.while_loop(
             lambda carry: ~carry[1] & (carry[3] < rounds), advance, start
         )
@@ -148,27 +144,17 @@ class ConditionalChallenger(Challenger):
         choice_key, draw_key = jax.random.split(key)
         choice, acceptance = jax.random.uniform(choice_key, (2, self.steps + 1))
         is_held = holding & (jnp.arange(self.steps + 1) == 0)
-        chances = jnp.where(
-            is_held[:, None], jax.nn.softmax(mixture.log_densities(point)), jnp.exp(mixture.log_share)
-        )
+        chances = jnp.where(is_held[:, None], jax.nn.softmax(mixture.log_densities(point)), jnp.exp(mixture.log_share))
         components = choose(chances, choice)
-        draw = jax.vmap(
-            lambda key, component, held: propose(key, belief, event, mixture, component, (held, point))
-        )
+        draw = jax.vmap(lambda key, component, held: propose(key, belief, event, mixture, component, (held, point)))
         points, log_ratios = draw(jax.random.split(draw_key, self.steps + 1), components, is_held)
         tilts = mixture.tilt[components]
-        drift = (
-            jax.vmap(log_normaliser, (None, 0))(belief, tilts)
-            + tilts @ origin(belief)
-            - mixture.offset[components]
-        )
+        drift = jax.vmap(log_normaliser, (None, 0))(belief, tilts) + tilts @ origin(belief) - mixture.offset[components]
         log_weights = log_ratios + drift - jax.nn.logsumexp(jax.lax.map(mixture.log_densities, points), -1)
         log_weights = jnp.where(jnp.isfinite(log_ratios), log_weights, -jnp.inf)
         current = jnp.zeros((), int)
         for step in range(1, self.steps + 1):
-            current = jnp.where(
-                jnp.log(acceptance[step]) < log_weights[step] - log_weights[current], step, current
-            )
+            current = jnp.where(jnp.log(acceptance[step]) < log_weights[step] - log_weights[current], step, current)
         found = jnp.isfinite(log_weights[current])
         # A sharpened pivot may be out of range, so a miss falls back on the last point.
         return (
@@ -182,9 +168,7 @@ def _question(event: Event) -> Array:
     return jnp.where(event.scope, event.policy, -1)
 
 
-def _refreshed(
-    key: PRNGKeyArray, guide: _Guide, belief: Belief, event: Event, episode: Array, common: Array
-) -> _Guide:
+def _refreshed(key: PRNGKeyArray, guide: _Guide, belief: Belief, event: Event, episode: Array, common: Array) -> _Guide:
     question = _question(event)
     anew = (episode >= guide.search_at) | (guide.question != question).any() | guide.common
     effort = Effort(sweep=anew, patience=jnp.where(anew, Effort.thorough(event).patience, 0), tolerance=0.02)
@@ -193,10 +177,6 @@ def _refreshed(
     starts = guide.modes._replace(
         cost=jnp.where(event.deviations.ravel()[guide.modes.deviation], guide.modes.cost, jnp.inf)
     )
-    modes = jax.lax.cond(
-        common, lambda: empty, lambda: search(key, belief, event, empty, starts, effort).modes
-    )
+    modes = jax.lax.cond(common, lambda: empty, lambda: search(key, belief, event, empty, starts, effort).modes)
     search_at = jnp.where(anew, episode * _SEARCH_GROWTH, guide.search_at)
-    return _Guide(
-        modes, Mixture.of(belief, modes), question, common, episode * _REFRESH_GROWTH + 4, search_at
-    )
+    return _Guide(modes, Mixture.of(belief, modes), question, common, episode * _REFRESH_GROWTH + 4, search_at)

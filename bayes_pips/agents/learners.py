@@ -65,9 +65,7 @@ class AdaHedge(Learner):
         available: Available,
         log_actions: Array,
     ) -> Array:
-        masses = [
-            jnp.maximum(_scores(state, available).sum(-1, keepdims=True), 1) for state in (after, before)
-        ]
+        masses = [jnp.maximum(_scores(state, available).sum(-1, keepdims=True), 1) for state in (after, before)]
         mix_gain = lead + before.temperature * jnp.log(masses[0] / masses[1])
         expected = (self.weights(before, available) * gains).sum(-1, keepdims=True)
         return before.temperature + jnp.maximum(mix_gain - expected, 0) / log_actions

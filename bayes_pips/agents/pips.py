@@ -65,9 +65,7 @@ class PIPS(Agent):
             state.challenger, belief, self._event(knowledge), episode, challenger_key
         )
         weights = self.learner.weights(state.learner, available)
-        gains = self.gains(
-            knowledge, self.exploration_reward(knowledge, challenger, episode), weights, episode
-        )
+        gains = self.gains(knowledge, self.exploration_reward(knowledge, challenger, episode), weights, episode)
         learner = self.learner.update(state.learner, gains, available)
         policy = self.forced.play(play_key, knowledge, episode, weights)
         return policy, PIPSState(chain, learner, jax.tree.map(jnp.add, state.tries, tries))

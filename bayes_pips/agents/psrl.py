@@ -13,8 +13,6 @@ from bayes_pips.mdp.planning import optimal_policy
 class PSRL(Agent):
     """Plays the optimal policy of one posterior draw."""
 
-    def propose(
-        self, state: Any, knowledge: Knowledge, episode: Array, key: PRNGKeyArray
-    ) -> tuple[Policy, Any]:
+    def propose(self, state: Any, knowledge: Knowledge, episode: Array, key: PRNGKeyArray) -> tuple[Policy, Any]:
         # Single precision halves the cost. Its rounding is far below the posterior's own spread.
         return optimal_policy(knowledge.structure, knowledge.belief().astype(jnp.float32).sample(key)), state

@@ -55,9 +55,7 @@ def maximise(
                 break
             last_needed[broken] = round_number
             held = np.flatnonzero(last_needed >= round_number - _MEMORY)
-            height, visits, binding = _best_allocation(
-                cuts[np.ix_(held, cells)] / lower, flows, sources, limits
-            )
+            height, visits, binding = _best_allocation(cuts[np.ix_(held, cells)] / lower, flows, sources, limits)
             last_needed[held[binding]] = round_number
             height, allocation = height * lower, np.zeros_like(even)
             allocation.ravel()[cells] = visits

@@ -36,15 +36,11 @@ def sample_alternatives(
             "There are no alternatives to draw: the policy is good enough in every MDP that the prior allows."
         )
     if found.points is None or found.log_weights is None:
-        raise ValueError(
-            f"No alternative could be drawn: {found.doubt}. A smaller epsilon or eta makes them likelier."
-        )
+        raise ValueError(f"No alternative could be drawn: {found.doubt}. A smaller epsilon or eta makes them likelier.")
     if found.doubt:
         warnings.warn(f"These draws may not represent the alternative set: {found.doubt}.", stacklevel=3)
     order = generator.permutation(len(found.points))
-    chosen = generator.permutation(
-        order[systematic_resample(softmax(found.log_weights[order]), draws, generator)]
-    )
+    chosen = generator.permutation(order[systematic_resample(softmax(found.log_weights[order]), draws, generator)])
     rows, rewards = jax.vmap(knowledge.belief(posterior.eta).parameters)(found.points[chosen])
     result.transitions[:, : knowledge.row_stages] = rows  # type: ignore[index]
     return posterior.labelled(

@@ -115,9 +115,7 @@ class Event:
             gains = jnp.where(gains > 0, gains * visits[..., None], gains)
         return jnp.where(self.deviations, gains, -jnp.inf).argmax().astype(jnp.int32)
 
-    def linearise(
-        self, parameters: Parameters, deviation: Deviation | None = None
-    ) -> tuple[Array, Parameters]:
+    def linearise(self, parameters: Parameters, deviation: Deviation | None = None) -> tuple[Array, Parameters]:
         """The margin, and its gradient: d in the rewards and d·V in the rows, for occupancy d."""
         structure = self.structure
 
@@ -127,9 +125,7 @@ class Event:
             visits = occupancy(structure, parameters.transitions, weights, sources)
             later = jnp.concatenate([values.v[1:], jnp.zeros_like(values.v[:1])])
             rows = jax.vmap(
-                lambda stage: (
-                    at_stage(visits, stage)[..., None] * outcome_values(structure, stage, later[stage])
-                )
+                lambda stage: at_stage(visits, stage)[..., None] * outcome_values(structure, stage, later[stage])
             )
             gradient = Parameters(rows(jnp.arange(len(visits))), visits)
             return values, jax.tree.map(lambda part, like: pool_stages(part, len(like)), gradient, parameters)
@@ -137,9 +133,7 @@ class Event:
         if self.exact:
             deviation = self.leading_deviation(parameters) if deviation is None else deviation
             place, cell = self._forced(deviation)
-            values, gradient = side(
-                self._followed, 1.0 * place[..., 0], cell - 2.0 * (place & self._followed)
-            )
+            values, gradient = side(self._followed, 1.0 * place[..., 0], cell - 2.0 * (place & self._followed))
             return (values.q - values.v[..., None]).ravel()[deviation] - self.threshold, gradient
         sides = jnp.stack([self._rival_actions(deviation), self._followed])
         values, gradients = jax.vmap(side, (0, None))(sides, start_sources(structure))

@@ -48,9 +48,7 @@ class Goal(NamedTuple):
 
 
 @compiled(static_argnums=4)
-def _plain_batch(
-    key: PRNGKeyArray, index: int, belief: Belief, event: Event, size: int
-) -> tuple[Array, Array]:
+def _plain_batch(key: PRNGKeyArray, index: int, belief: Belief, event: Event, size: int) -> tuple[Array, Array]:
     points = jax.vmap(lambda key: belief.join(*belief.variates(key)))(
         jax.random.split(jax.random.fold_in(key, index), size)
     )
@@ -83,7 +81,8 @@ def _fill(
     keep: int,
     generator: np.random.Generator,
 ) -> tuple[Reservoir, list[list[Array]]]:
-    reservoir, key, extras = Reservoir(keep, generator), random_key(generator), []
+    reservoir, key = Reservoir(keep, generator), random_key(generator)
+    extras: list[list[Array]] = []
     while reservoir.draws < draws:
         points, log_weights, *extra = batch(key, len(extras))
         reservoir.add(np.asarray(points), np.asarray(log_weights))
@@ -110,7 +109,7 @@ class _AdaptiveMixture:
 
     def __init__(self, belief: Belief, event: Event, modes: Modes, generator: np.random.Generator) -> None:
         self._belief, self._event, self._generator = belief, event, generator
-        self._modes: Any = Modes(*map(np.array, modes))
+        self._modes: Any = jax.tree.map(np.array, modes)
         self._evidence = -self._modes.cost
 
     def run(self, draws: int, keep: int = 0) -> Reservoir:
@@ -175,6 +174,4 @@ def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Ge
 
 def plain_points(belief: Belief, event: Event, count: int, generator: np.random.Generator) -> np.ndarray:
     key, size = random_key(generator), batch_size(belief.size)
-    return np.concatenate(
-        [_plain_batch(key, index, belief, event, size)[0] for index in range(count // size)]
-    )
+    return np.concatenate([_plain_batch(key, index, belief, event, size)[0] for index in range(count // size)])

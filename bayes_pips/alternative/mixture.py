@@ -5,7 +5,7 @@ efficiency falls with depth. Each component therefore has a pivot, its most infl
 other coordinates, the pivot is usually redrawn just past the value at which the deviation starts to pay.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -85,14 +85,12 @@ def _edge(belief: Belief, event: Event, mixture: Mixture, component: Array, poin
 
     def refine(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
         value, last_value, last_margin = carry
-        margin = event.margin(
-            belief.parameters(jnp.where(is_pivot, value, point)), mixture.deviation[component]
-        )
+        margin = event.margin(belief.parameters(jnp.where(is_pivot, value, point)), mixture.deviation[component])
         secant = (margin - last_margin) / (value - last_value)
         slope = jnp.where(secant / predicted > 0.05, secant, predicted)
         return (jnp.clip(value - margin / slope, 1e-9 * spread, highest), value, margin), None
 
-    first = (mixture.pivot_mean[component], jnp.nan, jnp.nan)
+    first: Any = (mixture.pivot_mean[component], jnp.nan, jnp.nan)
     edge = jax.lax.scan(refine, first, length=2)[0][0]
     # Past the edge the belief falls at its own slope there, which is −tilt at the mode.
     density = _Pivot.of(belief, pivot)
@@ -121,9 +119,7 @@ class _Pivot(NamedTuple):
     def tilted_log_prob(self, tilt: Array, value: Array) -> Array:
         scaled = (1 - tilt) * value
         gamma = self.shape * jnp.log(scaled) - scaled - gammaln(self.shape) - jnp.log(value)
-        return jnp.where(
-            self.is_gamma, jnp.where(value > 0, gamma, -jnp.inf), self.reward.tilted(tilt).log_prob(value)
-        )
+        return jnp.where(self.is_gamma, jnp.where(value > 0, gamma, -jnp.inf), self.reward.tilted(tilt).log_prob(value))
 
 
 def propose(
@@ -148,9 +144,7 @@ def propose(
     edge = _edge(belief, event, mixture, component, point)
     # Where the tilt is mild it is already efficient.
     sharpened = (jnp.abs(tilt) * mixture.pivot_spread[component] > 1) & jnp.isfinite(edge.start)
-    value = jnp.where(
-        sharpened & (choice > _UNSHARPENED), edge.start - jnp.log1p(-depth) / edge.rate, point[pivot]
-    )
+    value = jnp.where(sharpened & (choice > _UNSHARPENED), edge.start - jnp.log1p(-depth) / edge.rate, point[pivot])
     inward = (value - edge.start) * edge.rate
     log_sharp = jnp.where(inward >= 0, jnp.log(jnp.abs(edge.rate)) - inward, -jnp.inf)
     log_tilted = _Pivot.of(belief, pivot).tilted_log_prob(tilt, value)

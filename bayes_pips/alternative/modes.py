@@ -77,9 +77,7 @@ def _nearest(modes: Modes, other: Tilted | Modes) -> tuple[Array, Array]:
     return distances.argmin(), distances.min()
 
 
-def _descend(
-    belief: Belief, event: Event, start: Point, deviation: Deviation, effort: Effort, known: Modes
-) -> Modes:
+def _descend(belief: Belief, event: Event, start: Point, deviation: Deviation, effort: Effort, known: Modes) -> Modes:
     """Linearise the margin, tilt until the linear margin is 0, and repeat. Gives one slot."""
     centre = belief.join(belief.concentration, belief.rewards.rough_moments()[0])
     centre_parameters = belief.parameters(centre)
@@ -111,12 +109,8 @@ def _descend(
             here = dot(averaged, parameters)
             target = jnp.minimum(here - margin, here + 0.8 * (greatest_height(belief, averaged) - here))
             shift = jnp.abs(target - dot(averaged, centre_parameters))
-            precision = jnp.maximum(
-                0.2 * effort.tolerance * shift, 0.05 * jnp.minimum(jnp.abs(target - here), shift)
-            )
-            return tilt_to(
-                belief, averaged, target, tilted.strength, precision, 0.2 * effort.tolerance
-            ), averaged
+            precision = jnp.maximum(0.2 * effort.tolerance * shift, 0.05 * jnp.minimum(jnp.abs(target - here), shift))
+            return tilt_to(belief, averaged, target, tilted.strength, precision, 0.2 * effort.tolerance), averaged
 
         return (
             *jax.lax.cond(done, lambda: (tilted, direction), advance),
@@ -127,7 +121,7 @@ def _descend(
         )
 
     direction = jax.tree.map(jnp.zeros_like, centre_parameters)
-    first = (Tilted(jnp.zeros(()), jnp.zeros(belief.size), start), direction, 0.0, 0.0, False, 0)
+    first: Any = (Tilted(jnp.zeros(()), jnp.zeros(belief.size), start), direction, 0.0, 0.0, False, 0)
     tilted, _, margin, *_ = jax.lax.while_loop(lambda carry: ~carry[4], iterate, first)
     cost = divergence(belief, tilted.tilt)
     shortfall = -tilted.strength * margin
@@ -137,9 +131,7 @@ def _descend(
     return Modes(cost, deviation, tilted.strength, margin, tilted.tilt, tilted.mean)
 
 
-def _extreme_starts(
-    belief: Belief, event: Event
-) -> tuple[Float[Array, "3 coordinate"], Bool[Array, "coordinate"]]:
+def _extreme_starts(belief: Belief, event: Event) -> tuple[Float[Array, "3 coordinate"], Bool[Array, "coordinate"]]:
     """The mean, the mean with its poorly known coordinates at their best and at their worst, and which those are."""
     structure, concentration = event.structure, belief.concentration
     units, spread = belief.rewards.rough_moments()
@@ -151,9 +143,7 @@ def _extreme_starts(
             values = plan(structure, belief.assemble(gammas, rewards)).v
             later = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
             worth = jax.vmap(
-                lambda stage: (
-                    sign * outcome_values(structure, stage, later[stage]) * jnp.ones(concentration.shape[1:])
-                )
+                lambda stage: sign * outcome_values(structure, stage, later[stage]) * jnp.ones(concentration.shape[1:])
             )
             scores = jnp.where(
                 concentration > 0, pool_stages(worth(jnp.arange(len(later))), len(concentration)), -jnp.inf
@@ -162,16 +152,12 @@ def _extreme_starts(
 
         return belief.join(jax.lax.fori_loop(0, 2, improve, concentration), rewards)
 
-    vague_rows = (concentration.sum(-1, keepdims=True) < 100) & (
-        (concentration > 0).sum(-1, keepdims=True) > 1
-    )
+    vague_rows = (concentration.sum(-1, keepdims=True) < 100) & ((concentration > 0).sum(-1, keepdims=True) > 1)
     vague = belief.join(vague_rows & (concentration > 0), (belief.width > 0) & (spread > 2e-3))
     return jax.vmap(pushed)(jnp.array([0.0, 1.0, -1.0])), vague
 
 
-def _perturbed(
-    belief: Belief, point: Point, cost: Array, noise: Float[Array, "coordinate"], scale: Array
-) -> Point:
+def _perturbed(belief: Belief, point: Point, cost: Array, noise: Float[Array, "coordinate"], scale: Array) -> Point:
     """`point` shaken as by the belief inflated up to four times its cost. `noise` and `scale` are uniform."""
     eta = (4 * cost + 4) ** -jnp.sqrt(scale)
     gammas, units = belief.split(point)
@@ -198,9 +184,7 @@ def _insert(modes: Modes, mode: Modes) -> tuple[Modes, Array, Array]:
     )
 
 
-def search(
-    key: PRNGKeyArray, belief: Belief, event: Event, kept: Modes, starts: Modes, effort: Effort
-) -> Search:
+def search(key: PRNGKeyArray, belief: Belief, event: Event, kept: Modes, starts: Modes, effort: Effort) -> Search:
     """Add to `kept` the modes found from the filled slots of `starts`, then by sweeping, then by perturbing."""
     deviation_count = event.deviations.sum()
     (deviations,) = jnp.nonzero(event.deviations.ravel(), size=event.deviations.size)
@@ -217,9 +201,7 @@ def search(
             return extremes[kind if event.exact else 1], deviations[position].astype(jnp.int32)
 
         def from_perturbation() -> tuple[Point, Deviation]:
-            uniforms = jax.random.uniform(
-                jax.random.fold_in(key, index), (belief.size + given + 4,), minval=1e-9
-            )
+            uniforms = jax.random.uniform(jax.random.fold_in(key, index), (belief.size + given + 4,), minval=1e-9)
             noise, luck, (scale, origin_kind, deviation_kind, position) = jnp.split(
                 uniforms, [belief.size, belief.size + given]
             )
@@ -263,7 +245,7 @@ def search(
         )
 
     modes, index, last_gain, dropped = jax.lax.while_loop(
-        unfinished, step, (kept, following(jnp.array(0)), swept, -jnp.inf)
+        unfinished, step, (kept, following(jnp.array(0)), swept, jnp.array(-jnp.inf))
     )
     return Search(modes, index >= last_gain + effort.patience, dropped)
 

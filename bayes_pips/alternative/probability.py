@@ -91,9 +91,7 @@ def estimate(
 
 def _split(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
     particles = 1024 * int(max(min(0.1 / goal.stderr, 4), goal.keep / 512, 1))
-    return by_splitting(
-        belief, event, plain_points(belief, event, particles, generator), goal.keep > 0, generator
-    )
+    return by_splitting(belief, event, plain_points(belief, event, particles, generator), goal.keep > 0, generator)
 
 
 def _tilt_or_split(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
@@ -127,9 +125,7 @@ def error_probability(
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")
     goal = Goal(number("target_stderr", target_stderr, positive=True))
     actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
-    found, left_out = estimate(
-        posterior.knowledge, posterior.eta, actions, epsilon, goal, seeded(seed), method=method
-    )
+    found, left_out = estimate(posterior.knowledge, posterior.eta, actions, epsilon, goal, seeded(seed), method=method)
     return ErrorProbability(
         found.log_prob,
         found.stderr,

@@ -70,9 +70,7 @@ class LowerBound:
 
     def __repr__(self) -> str:
         low, high = self.bracket
-        return (
-            f"LowerBound(gamma={self.gamma:.5g}, bracket=({low:.5g}, {high:.5g}), epsilon={self.epsilon:g})"
-        )
+        return f"LowerBound(gamma={self.gamma:.5g}, bracket=({low:.5g}, {high:.5g}), epsilon={self.epsilon:g})"
 
 
 def lower_bound(
@@ -119,9 +117,7 @@ def optimal_rate(
     # A hard problem settles for a wider bracket, rather than taking minutes.
     rounds, patient_rounds = (150, 60) if epsilon == 0 else (60, 20)
     widths = np.clip(_TIGHT * 1.25 ** (np.arange(rounds) - patient_rounds), _TIGHT, _LOOSE)
-    schedule = Schedule(
-        widths if tolerance is None else np.full(4 * rounds, tolerance), adversary.cuts_per_round
-    )
+    schedule = Schedule(widths if tolerance is None else np.full(4 * rounds, tolerance), adversary.cuts_per_round)
     lower, upper, allocation = maximise(mdp, adversary.respond, schedule)
     if upper > lower * (1 + schedule.widths[-1]):
         warnings.warn(f"Γ_M is only known to lie between {lower:.4g} and {upper:.4g}.", stacklevel=4)
@@ -148,9 +144,7 @@ class _Adversary:
         belief, event, self._impossible, _ = self._prepare(knowledge)
         self.tested = jax.device_get(event).deviations.any(-1)
         if epsilon > 0 and (loss := solution.value - evaluate(mdp, policy)) > epsilon - solution.tolerance:
-            raise ValueError(
-                f"The policy loses {loss:g}, which is not below epsilon, so its error never falls."
-            )
+            raise ValueError(f"The policy loses {loss:g}, which is not below epsilon, so its error never falls.")
         mistaken = self.tested & ~np.take_along_axis(solution.optimal_actions, policy[..., None], -1)[..., 0]
         if epsilon == 0 and mistaken.any():
             raise ValueError(
@@ -159,9 +153,8 @@ class _Adversary:
         self._empty = self._modes = Modes.empty(slot_count(event, belief.size), belief.size, np)
         # A shared row is read from the stages at which its action is available.
         rows = knowledge.given(mdp.transitions, mdp.rewards).tally.counts
-        self._truth = Parameters(
-            rows.max(0, keepdims=True) if len(knowledge.concentration) == 1 else rows, mdp.rewards
-        )  # type: ignore[arg-type]
+        means: Any = mdp.rewards
+        self._truth = Parameters(rows.max(0, keepdims=True) if len(knowledge.concentration) == 1 else rows, means)
         self.hardest: Parameters | None = None
         self.cuts_per_round = len(self._empty.cost) if event.exact else 8
         self._episodes = _IMAGINED_COST * 100
@@ -172,18 +165,12 @@ class _Adversary:
             return np.empty((0, allocation.size))
         counts = self._episodes * allocation[..., None] * self._mdp.transitions
         belief, event, *_ = self._prepare(self._prior.given(counts, self._mdp.rewards))
-        effort = (
-            Effort.thorough(event) if thorough else Effort(sweep=False, patience=0 if event.exact else 24)
-        )
+        effort = Effort.thorough(event) if thorough else Effort(sweep=False, patience=0 if event.exact else 24)
         effort = effort._replace(iterations=40, tolerance=1e-5)
-        found = compiled_search(
-            random_key(self._generator), belief, event, self._empty, self._modes, effort
-        ).modes
+        found = compiled_search(random_key(self._generator), belief, event, self._empty, self._modes, effort).modes
         self._modes = modes = jax.device_get(found)
         # A cut is valid only if its MDP is in Alt, here to within 0.01% of its cost.
-        valid = np.flatnonzero(
-            np.isfinite(modes.cost) & (-modes.strength * modes.margin < 1e-4 * modes.cost + 1)
-        )
+        valid = np.flatnonzero(np.isfinite(modes.cost) & (-modes.strength * modes.margin < 1e-4 * modes.cost + 1))
         cuts = np.asarray(_divergences(self._prior, self._truth, belief, found.mean))[valid]
         if len(cuts):
             heights = cuts @ allocation.ravel()

@@ -33,9 +33,7 @@ def fit_tilts(
     """
     parameters = jax.vmap(belief.parameters)(points)
     gradients = jax.vmap(lambda draw: event.linearise(draw)[1])(parameters)
-    directions = jax.vmap(lambda point, gradient: jax.vjp(belief.parameters, point)[1](gradient)[0])(
-        points, gradients
-    )
+    directions = jax.vmap(lambda point, gradient: jax.vjp(belief.parameters, point)[1](gradient)[0])(points, gradients)
     directions *= jnp.sqrt(variances(belief, jnp.zeros(belief.size)))
     directions /= jnp.maximum(jnp.linalg.norm(directions, axis=-1, keepdims=True), 1e-300)
     likeness = directions[:count] @ directions.T

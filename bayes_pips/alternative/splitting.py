@@ -85,14 +85,14 @@ def by_splitting(
         chosen = np.flatnonzero(above)[systematic_resample(np.ones(above.sum()), count, generator)]
         points, families = points[chosen], families[chosen]
     # Descendants of different first draws are nearly independent (Chan and Lai, 2013).
-    effective = count**2 / (np.bincount(families) ** 2).sum()
+    effective = float(count**2 / (np.bincount(families) ** 2).sum())
     doubt = ""
     if level < 0 or not above.any():
         doubt = "splitting did not reach the alternative set"
     elif effective < _MIN_FAMILIES:
         doubt = f"splitting's particles descend from about {effective:.0f} draws"
     return Estimate(
-        log_prob,
+        float(log_prob),
         effective**-0.5,
         "splitting",
         count * levels,

@@ -6,7 +6,7 @@ Hamiltonian dynamics that bounce off the edge of Alt.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -67,9 +67,7 @@ def _trajectory(
     jitter, uniform = jax.random.uniform(uniform_key, (2,))
     step = step * (0.4 + 1.2 * jitter)
     momentum = jax.random.normal(momentum_key, start.shape, jnp.float32).astype(float)
-    density = jax.value_and_grad(
-        lambda position: target.log_prior(position) + eta * target.log_likelihood(position)
-    )
+    density = jax.value_and_grad(lambda position: target.log_prior(position) + eta * target.log_likelihood(position))
 
     def leap(carry: tuple[Array, Array], count: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
         position, momentum = carry
@@ -85,9 +83,7 @@ def _trajectory(
         moved = position + jnp.where(count < _LEAPS, step, 0) * scale * following
         return (moved, following), (jnp.where(inside, log_density, -jnp.inf), gradient)
 
-    (end, last_momentum), (log_densities, gradients) = jax.lax.scan(
-        leap, (start, momentum), jnp.arange(_LEAPS + 1)
-    )
+    (end, last_momentum), (log_densities, gradients) = jax.lax.scan(leap, (start, momentum), jnp.arange(_LEAPS + 1))
     gain = log_densities[-1] - log_densities[0] + (momentum @ momentum - last_momentum @ last_momentum) / 2
     accepted = jnp.log(uniform) < gain
     return jnp.where(accepted, end, start), accepted, jnp.where(accepted, gradients[-1], gradients[0])
@@ -125,12 +121,8 @@ def temper(
     for stage in range(_MAX_STAGES):
         before = None
         for _ in range(_MAX_MOVES):
-            moves = [
-                _move(random_key(generator), island, target, event, eta, scale, step) for island in islands
-            ]
-            islands, accepted, gradients, log_likelihoods = (
-                np.array(part) for part in zip(*moves, strict=True)
-            )
+            moves = [_move(random_key(generator), island, target, event, eta, scale, step) for island in islands]
+            islands, accepted, gradients, log_likelihoods = (np.array(part) for part in zip(*moves, strict=True))
             step = min(step * np.exp(1.5 * (accepted.mean() - _ACCEPTANCE)), 0.5)
             acceptances.append(accepted.mean())
             # Separate modes widen the positions and the gradients alike, so their ratio keeps one mode's scale.
@@ -149,9 +141,7 @@ def temper(
         log_ratios += logsumexp(rise * log_likelihoods, -1) - np.log(islands.shape[1])
         chosen = [systematic_resample(softmax(rise * row), len(row), generator) for row in log_likelihoods]
         islands = np.take_along_axis(islands, np.array(chosen)[..., None], 1)
-    return Tempered(
-        log_ratios + np.nan, islands.reshape(positions.shape), _MAX_STAGES, f"η reached only {eta:.2g}"
-    )
+    return Tempered(log_ratios + np.nan, islands.reshape(positions.shape), _MAX_STAGES, f"η reached only {eta:.2g}")
 
 
 def _next_rise(log_likelihoods: np.ndarray, most: float) -> float:
@@ -160,9 +150,7 @@ def _next_rise(log_likelihoods: np.ndarray, most: float) -> float:
     def surplus(log_rise: float) -> float:
         return effective_size(np.exp(log_rise) * centred) / len(centred) - _EFFECTIVE_SHARE
 
-    return (
-        most if surplus(np.log(most)) >= 0 else float(np.exp(brentq(surplus, -200, np.log(most), xtol=0.01)))
-    )
+    return most if surplus(np.log(most)) >= 0 else float(np.exp(brentq(surplus, -200, np.log(most), xtol=0.01)))
 
 
 def pool_islands(log_ratios: np.ndarray) -> tuple[float, float, str]:
@@ -190,19 +178,12 @@ class _ConjugateTarget:
         # A row's overall level and its impossible entries do not matter, so they get a standard normal law.
         level = jax.nn.logsumexp(logs, -1, where=possible, keepdims=True)
         rows = jnp.where(possible, self.prior.concentration * (logs - level), -(logs**2) / 2)
-        return (
-            rows.sum()
-            - (level**2).sum() / 2
-            + (jax.nn.log_sigmoid(logits) + jax.nn.log_sigmoid(-logits)).sum()
-        )
+        return rows.sum() - (level**2).sum() / 2 + (jax.nn.log_sigmoid(logits) + jax.nn.log_sigmoid(-logits)).sum()
 
     def log_likelihood(self, position: Position) -> Array:
         counts = self.posterior.concentration - self.prior.concentration
         rows = counts * jnp.where(counts > 0, self._log_rows(position), 0)
-        return (
-            rows.sum()
-            + self.posterior.rewards.log_kernel(jax.nn.sigmoid(self.prior.split(position)[1])).sum()
-        )
+        return rows.sum() + self.posterior.rewards.log_kernel(jax.nn.sigmoid(self.prior.split(position)[1])).sum()
 
     def parameters(self, position: Position) -> Parameters:
         units = jax.nn.sigmoid(self.prior.split(position)[1])
@@ -222,7 +203,7 @@ def by_tempering(knowledge: Knowledge, eta: float, event: Event, generator: np.r
     goal = Goal(0.05, count)
     for start_eta in eta * 3.0 ** -np.arange(60):
         belief = knowledge.belief(start_eta)
-        flat = max(belief.rewards.curvature.max(), start_eta * knowledge.tally.visits.sum(0).max()) < 1
+        flat = max(float(belief.rewards.curvature.max()), start_eta * float(knowledge.tally.visits.sum(0).max())) < 1
         if (start := by_counting(belief, event, goal, generator, insist=flat)) is not None:
             break
     if start is None or start.doubt or start.points is None:
@@ -237,7 +218,7 @@ def by_tempering(knowledge: Knowledge, eta: float, event: Event, generator: np.r
     if start_eta == eta:
         return start
     target = _ConjugateTarget(knowledge.belief(0.0), knowledge.belief(1.0))
-    points = generator.permutation(np.resize(start.points, (count, belief.size)))
+    points: Any = generator.permutation(np.resize(start.points, (count, belief.size)))
     positions = jax.vmap(target.position)(jax.random.split(random_key(generator), count), points)
     run = temper(target, event, np.asarray(positions), (start_eta, eta), generator)
     log_ratio, stderr, doubt = pool_islands(run.log_ratios)

@@ -26,9 +26,7 @@ class TieError(ValueError):
 
 @compiled()
 def _can_lead(key: PRNGKeyArray, belief: Belief, event: Event) -> Array:
-    return jax.lax.map(
-        lambda key: event.advantages(belief.sample(key)) > 0, jax.random.split(key, _PRIOR_DRAWS)
-    ).any(0)
+    return jax.lax.map(lambda key: event.advantages(belief.sample(key)) > 0, jax.random.split(key, _PRIOR_DRAWS)).any(0)
 
 
 def target_policy(

@@ -25,9 +25,7 @@ class Tilted(NamedTuple):
 
 
 def dot(gradient: Parameters, parameters: Parameters) -> Float[Array, ""]:
-    return (gradient.transitions * parameters.transitions).sum() + (
-        gradient.rewards * parameters.rewards
-    ).sum()
+    return (gradient.transitions * parameters.transitions).sum() + (gradient.rewards * parameters.rewards).sum()
 
 
 def origin(belief: Belief) -> Point:
@@ -81,12 +79,11 @@ def _row_denominators(concentration: Array, shortfall: Array, tolerance: Any) ->
     def unsolved(carry: tuple[Array, Array, Array]) -> Array:
         return (carry[1] > tolerance) & (carry[2] < _MAX_STEPS)
 
-    return jax.lax.while_loop(unsolved, newton, (lower_bound, jnp.inf, 0))[0] + shortfall
+    start: Any = (lower_bound, jnp.inf, 0)
+    return jax.lax.while_loop(unsolved, newton, start)[0] + shortfall
 
 
-def tilt_along(
-    belief: Belief, gradient: Parameters, strength: Array, tolerance: Any
-) -> tuple[Tilted, Array, Array]:
+def tilt_along(belief: Belief, gradient: Parameters, strength: Array, tolerance: Any) -> tuple[Tilted, Array, Array]:
     """Tilt by λ·gradient. Also gives gradient·mean, and its derivative in λ."""
     concentration = belief.concentration
     possible = concentration > 0
@@ -108,9 +105,7 @@ def tilt_along(
     return tilted, height, (response * (behind - centre) ** 2).sum() + (spread * reward_gradient**2).sum()
 
 
-def tilt_to(
-    belief: Belief, gradient: Parameters, target: Array, guess: Array, slack: Array, tolerance: Any
-) -> Tilted:
+def tilt_to(belief: Belief, gradient: Parameters, target: Array, guess: Array, slack: Array, tolerance: Any) -> Tilted:
     """The tilt along `gradient` whose mean has gradient·mean within `slack` of `target`, or none if it is above."""
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -121,9 +116,7 @@ def tilt_to(
         newton = strength + short / slope
         # Newton's steps can be wild: an outcome that was never seen only responds past a critical λ.
         bracketed = jnp.where(low > 0, jnp.where(high < jnp.inf, jnp.sqrt(low * high), 30 * low), high / 30)
-        trusted = (
-            (newton > low) & (newton < high) & ((strength == 0) | (newton < 30 * strength)) & (steps % 4 < 3)
-        )
+        trusted = (newton > low) & (newton < high) & ((strength == 0) | (newton < 30 * strength)) & (steps % 4 < 3)
         untried = (low < 0) & (newton <= 0)
         following = jnp.where(untried, 0, jnp.where(trusted, newton, bracketed))
         done = (jnp.abs(short) <= slack) | (high == 0) | ~(following < 1e100)

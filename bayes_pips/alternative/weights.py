@@ -63,8 +63,7 @@ class Reservoir:
         if self.capacity:
             priorities = log_weights + self._generator.exponential(size=len(log_weights))
             self._kept += [
-                (priorities[i], log_weights[i], points[i].copy())
-                for i in np.flatnonzero(priorities > self._cutoff)
+                (priorities[i], log_weights[i], points[i].copy()) for i in np.flatnonzero(priorities > self._cutoff)
             ]
             if len(self._kept) > 1.5 * self.capacity:
                 self._trim()
@@ -89,9 +88,7 @@ class Reservoir:
         log_weights = self.log_weights
         ess, shape = effective_size(log_weights), pareto_k(log_weights)
         if ess == 0:
-            return Estimate(
-                np.nan, np.nan, method, self.draws, 0.0, doubt="no draw fell in the alternative set"
-            )
+            return Estimate(np.nan, np.nan, method, self.draws, 0.0, doubt="no draw fell in the alternative set")
         largest_share = np.exp(log_weights.max() - logsumexp(log_weights))
         # A sample's own variance runs low, and is 0 if every draw is a hit, so its heaviest draw counts twice.
         stderr = np.sqrt(max(1 / ess - 1 / self.draws, 0) + largest_share**2)

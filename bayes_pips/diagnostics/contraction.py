@@ -60,9 +60,7 @@ def contraction(
     goal, seed = Goal(number("target_stderr", target_stderr, positive=True)), whole_number("seed", seed, 0)
     runs, problem = with_run_dims(runs), mdp.problem
     agents = range(runs.sizes["agent"])
-    priors = [
-        prior_of(runs.isel(agent=agent)) if prior is None else read_prior(prior, problem) for agent in agents
-    ]
+    priors = [prior_of(runs.isel(agent=agent)) if prior is None else read_prior(prior, problem) for agent in agents]
     knowledge = []
     for conjugate in priors:
         conjugate.require_covering(mdp)
@@ -77,9 +75,7 @@ def contraction(
     def work(index: tuple[int, ...], advance: Advance) -> None:
         generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
         data = knowledge[index[0]].given(counts[index], means[index])
-        found[index] = estimate(data, 1.0, actions, epsilon, goal, generator, known=reachable)[
-            0
-        ].without_draws()
+        found[index] = estimate(data, 1.0, actions, epsilon, goal, generator, known=reachable)[0].without_draws()
         advance(1)
 
     # The last checkpoints come first: they need the slowest code, which then compiles beside the rest.
@@ -130,9 +126,7 @@ def optimal_rates(curve: xr.Dataset, given: LowerBound | None = None) -> list[tu
         )
     return [
         (
-            given
-            if given is not None and given.setting == setting
-            else optimal_rate(mdp, prior, epsilon, policy),
+            given if given is not None and given.setting == setting else optimal_rate(mdp, prior, epsilon, policy),
             names,
         )
         for setting, (prior, names) in groups.items()

@@ -33,9 +33,7 @@ def plot_contraction(
         raise ValueError("plot_contraction takes the result of contraction(runs).")
     curve = with_run_dims(curve)
     if np.isneginf(curve["log_prob"]).all():
-        raise ValueError(
-            "There is no curve to draw: the error probability is exactly 0, with or without data."
-        )
+        raise ValueError("There is no curve to draw: the error probability is exactly 0, with or without data.")
     rates = optimal_rates(curve, bound if isinstance(bound, LowerBound) else None) if bound else []
     if ax is None:
         import matplotlib.pyplot as plt
@@ -54,13 +52,9 @@ def plot_contraction(
         entries.append((line, str(name)))
     for index, (rate, names) in enumerate(rates):
         label = _rate_label(rate) + (f", for {', '.join(names)}" if len(rates) > 1 else "")
-        entries.append(
-            (_draw_rate(ax, rate, episodes, quantity, _DASHES[index % len(_DASHES)], label), label)
-        )
+        entries.append((_draw_rate(ax, rate, episodes, quantity, _DASHES[index % len(_DASHES)], label), label))
     if not curve["reliable"].all():
-        entries.append(
-            (Line2D([], [], marker="x", linestyle="", color="grey"), "some estimates not reliable")
-        )
+        entries.append((Line2D([], [], marker="x", linestyle="", color="grey"), "some estimates not reliable"))
 
     event = f"loss > {epsilon:g}" if epsilon else "π⋆ ∉ Π⋆"
     ax.set_xlabel("episodes, t")
@@ -80,9 +74,7 @@ def _rate_label(rate: LowerBound) -> str:
     return f"optimal rate{' for this policy' if rate.epsilon else ''}, Γ = {value}"
 
 
-def _draw_rate(
-    ax: Axes, rate: LowerBound, episodes: np.ndarray, quantity: str, dashes: Any, label: str
-) -> Line2D:
+def _draw_rate(ax: Axes, rate: LowerBound, episodes: np.ndarray, quantity: str, dashes: Any, label: str) -> Line2D:
     style: Any = {"color": "black", "linestyle": dashes, "linewidth": 1, "label": label}
     if np.isinf(rate.gamma):
         return Line2D([], [], **style)

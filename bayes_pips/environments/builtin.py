@@ -98,6 +98,4 @@ def random(
     cells = _zero_rows(stages, whole_number("states", states), whole_number("actions", actions)).shape[:3]
     generator = np.random.default_rng(whole_number("seed", seed, 0))
     weights = np.full(states, number("concentration", concentration, positive=True))
-    return MDP(
-        generator.dirichlet(weights, cells), generator.random(cells), horizon=horizon, reward_std=reward_std
-    )
+    return MDP(generator.dirichlet(weights, cells), generator.random(cells), horizon=horizon, reward_std=reward_std)

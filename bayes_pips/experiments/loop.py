@@ -67,9 +67,7 @@ class Run:
     def play_until(self, episodes: int, advance: Advance) -> None:
         while self.episodes < episodes:
             started, last = time.perf_counter(), min(episodes, self.episodes + self._stretch)
-            result = _play(
-                self.agent, self.state, self.knowledge, self._simulator, self._keys, self.episodes, last
-            )
+            result = _play(self.agent, self.state, self.knowledge, self._simulator, self._keys, self.episodes, last)
             self.state, self.knowledge, self.policy, self.report = jax.block_until_ready(result)
             played, self.episodes = last - self.episodes, last
             self._stretch = int(played * _SECONDS_PER_CALL / (time.perf_counter() - started)) + 1

@@ -21,8 +21,7 @@ _MDP_TABLES = ("continuation", "transition_rewards")
 
 def mdp_variables(mdp: MDP) -> dict[str, Any]:
     variables: dict[str, Any] = {
-        f"mdp_{name}": (("mdp_stage", *CELL[1:], "outcome"), column)
-        for name, column in mdp.outcomes._asdict().items()
+        f"mdp_{name}": (("mdp_stage", *CELL[1:], "outcome"), column) for name, column in mdp.outcomes._asdict().items()
     }
     for name in _MDP_TABLES:
         if (table := getattr(mdp, name)) is not None:
@@ -36,9 +35,7 @@ def mdp_variables(mdp: MDP) -> dict[str, Any]:
 
 def stored(results: xr.Dataset, name: str) -> np.ndarray:
     if not isinstance(results, xr.Dataset) or name not in results:
-        raise ValueError(
-            f"This is not a whole result of simulate or contraction: it has no variable '{name}'."
-        )
+        raise ValueError(f"This is not a whole result of simulate or contraction: it has no variable '{name}'.")
     # Joining results along the run dimensions repeats the configuration.
     variable = results[name].transpose(*RUN, ..., missing_dims="ignore")
     values = variable.to_numpy()
@@ -93,8 +90,7 @@ def prior_variables(priors: Sequence[ConjugatePrior], mdp: MDP) -> dict[str, Any
 def prior_of(one_agent: xr.Dataset) -> ConjugatePrior:
     lengths = {name: int(stored(one_agent, f"prior_{name}_stages")) for name in _PRIOR_FIELDS}
     tables: Any = {
-        name: stored(one_agent, f"prior_{name}")[:length] if length else None
-        for name, length in lengths.items()
+        name: stored(one_agent, f"prior_{name}")[:length] if length else None for name, length in lengths.items()
     }
     return ConjugatePrior(**tables)
 
@@ -105,7 +101,5 @@ def statistics_of(run: xr.Dataset) -> Statistics:
     run = run.squeeze([dim for dim in RUN if run.sizes.get(dim) == 1])
     if several := [dim for dim in RUN if dim in run.dims]:
         raise ValueError(f"Select one {' and one '.join(several)} first, with .sel or .isel.")
-    counts, means, squares = (
-        stored(run, name) for name in ("transition_counts", "reward_means", "reward_squares")
-    )
+    counts, means, squares = (stored(run, name) for name in ("transition_counts", "reward_means", "reward_squares"))
     return Statistics.from_counts(counts, means, reward_squares=squares, problem=problem)

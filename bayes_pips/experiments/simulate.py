@@ -38,9 +38,7 @@ def named_agents(agents: Agents) -> dict[str, Agent]:
     )
     if not listed or not all(isinstance(agent, Agent) for agent in listed):
         raise ValueError(f"agents must be one or more agents, such as agents.PIPS(), not {agents!r}.")
-    names = (
-        list(map(str, agents)) if isinstance(agents, Mapping) else [type(agent).__name__ for agent in listed]
-    )
+    names = list(map(str, agents)) if isinstance(agents, Mapping) else [type(agent).__name__ for agent in listed]
     if len(set(names)) < len(names):
         raise ValueError(f"Two agents have the same name, in {names}. Pass a dict from names to agents.")
     return dict(zip(names, listed, strict=True))
@@ -61,9 +59,7 @@ def checkpoint_list(checkpoints: int | Sequence[int], episodes: int) -> list[int
     if isinstance(checkpoints, Integral):
         count = min(whole_number("checkpoints", checkpoints), episodes)
         checkpoints = np.geomspace(episodes, max(episodes / 100, 1), count).round().astype(int).tolist()
-    listed = {whole_number("Each checkpoint", episode) for episode in np.ravel(checkpoints).tolist()} | {
-        episodes
-    }
+    listed = {whole_number("Each checkpoint", episode) for episode in np.ravel(checkpoints).tolist()} | {episodes}
     if max(listed) > episodes:
         raise ValueError(f"The checkpoint {max(listed):,} is after the last episode, {episodes:,}.")
     return sorted(listed)
@@ -114,9 +110,7 @@ def simulate(
     priors = [read_prior(agent.prior, problem) for agent in named.values()]
     for prior in priors:
         prior.require_covering(mdp)
-    knowledge = [
-        jax.device_put(Knowledge.before_data(prior, problem, mdp.likelihood_std)) for prior in priors
-    ]
+    knowledge = [jax.device_put(Knowledge.before_data(prior, problem, mdp.likelihood_std)) for prior in priors]
     simulator, recorder = Simulator.of(mdp), _Recorder(mdp, shape)
 
     def work(job: tuple[int, int], advance: Advance) -> None:
@@ -186,6 +180,6 @@ def _warn_of_misses(runs: xr.Dataset) -> None:
         if share > 0.01:
             warnings.warn(
                 f"{name} reached its cap on draws without finding an alternative in {share:.0%} of its episodes. "
-                "challenger_misses counts them.",
+                "challenger_misses counts them. Raise max_draws, unless the prior allows no alternative.",
                 stacklevel=4,
             )

@@ -99,9 +99,7 @@ def read_prior(prior: Prior | None, problem: Problem) -> ConjugatePrior:
         raise ValueError(f"The site 'transitions' is not a Dirichlet. {_CLOSED_FORM}")
     concentration = _staged("transitions", law.concentration, shape, rows, problem)
     if (concentration < 0).any() or not concentration.any(-1).all():
-        raise ValueError(
-            "The site 'transitions' needs a positive concentration in each row, and none negative."
-        )
+        raise ValueError("The site 'transitions' needs a positive concentration in each row, and none negative.")
 
     law, shape = sites["rewards"]
     if isinstance(law, dist.Uniform):
@@ -152,9 +150,7 @@ def _independent_sites(prior: Prior, problem: Problem) -> dict[str, tuple[Any, t
     return found
 
 
-def _staged(
-    name: str, values: Any, shape: tuple[int, ...], stage: tuple[int, ...], problem: Problem
-) -> np.ndarray:
+def _staged(name: str, values: Any, shape: tuple[int, ...], stage: tuple[int, ...], problem: Problem) -> np.ndarray:
     if shape not in (stage, (1, *stage), (problem.horizon, *stage)):
         raise ValueError(
             f"The site '{name}' has shape {shape}. It must be {(problem.horizon, *stage)}, "

@@ -43,9 +43,7 @@ class Knowledge:
         widest = int(possible.sum(-1).max())
         # Listing each cell's successors pays for its indexing once it halves the rows.
         listed = 2 * widest <= problem.states
-        successors = (
-            np.argsort(~possible, -1, kind="stable")[..., :widest].astype(np.int32) if listed else None
-        )
+        successors = np.argsort(~possible, -1, kind="stable")[..., :widest].astype(np.int32) if listed else None
         concentration, continuation, payoffs = (
             None if table is None else _by_outcome(table, successors)
             for table in (prior.concentration, problem.continuation, prior.payoffs)
@@ -151,9 +149,7 @@ class Knowledge:
         rewards = self.reward_low + self.reward_width * jnp.clip(self._reward_data()[1], 0, 1)
         return Parameters(rows * (1 / rows.sum(-1, keepdims=True)), rewards)
 
-    def divergence(
-        self, model: Parameters, other: Parameters, least: Any = 0.0
-    ) -> Float[Array, "stage state action"]:
+    def divergence(self, model: Parameters, other: Parameters, least: Any = 0.0) -> Float[Array, "stage state action"]:
         """KL(model ‖ other) for one visit to each cell, with `other`'s probabilities raised to at least `least`."""
         horizon = len(self.structure.available)
         rows = model.transitions[: self.row_stages]
@@ -166,9 +162,7 @@ class Knowledge:
             if shared
             else jnp.pad(terms[:stages], ((0, horizon - stages), (0, 0), (0, 0)))
         )
-        rewards = jnp.where(self.reward_width > 0, (model.rewards - other.rewards) ** 2, 0) / (
-            2 * self.reward_std**2
-        )
+        rewards = jnp.where(self.reward_width > 0, (model.rewards - other.rewards) ** 2, 0) / (2 * self.reward_std**2)
         return jnp.maximum(rewards + terms, 0)
 
 

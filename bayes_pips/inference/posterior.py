@@ -72,9 +72,7 @@ class Posterior:
 
     def labelled(self, draws: Parameters, **attrs: Any) -> xr.DataTree:
         chain = jax.tree.map(lambda part: part[None], draws)
-        tree = xr.DataTree.from_dict(
-            {"posterior": self.knowledge.labelled(chain, self.problem, ("chain", "draw"))}
-        )
+        tree = xr.DataTree.from_dict({"posterior": self.knowledge.labelled(chain, self.problem, ("chain", "draw"))})
         tree["posterior"].attrs.update(method=self.method, eta=self.eta, reward_std=self.reward_std, **attrs)
         return tree
 
@@ -94,9 +92,7 @@ def batch_size(coordinates: int) -> int:
 @compiled(static_argnums=4)
 def _draw(knowledge: Knowledge, eta: float, key: jax.Array, first: int, batch: int) -> Parameters:
     belief: Belief = knowledge.belief(eta, every_row=True)
-    return jax.vmap(lambda index: belief.sample(jax.random.fold_in(key, index), jnp.float64))(
-        first + jnp.arange(batch)
-    )
+    return jax.vmap(lambda index: belief.sample(jax.random.fold_in(key, index), jnp.float64))(first + jnp.arange(batch))
 
 
 @compiled()

@@ -38,9 +38,7 @@ def paper(
     """
     weights = dense("concentration", concentration)
     if not (np.isfinite(weights) & (weights > 0)).all():
-        raise ValueError(
-            "concentration must be positive and finite. Declare impossible transitions in support."
-        )
+        raise ValueError("concentration must be positive and finite. Declare impossible transitions in support.")
     for name, value in (("support", support), ("known_rewards", known_rewards)):
         if isinstance(value, bool):
             raise ValueError(f"{name} takes an array, or the MDP to read it from, such as {name}=mdp.")
@@ -70,16 +68,12 @@ class _PaperPrior:
         if self.support is None:
             return weights
         declared = self.support.transitions > 0 if isinstance(self.support, MDP) else self.support
-        allowed = _rows(
-            "support", flags("support", np.asarray(declared)), (problem.horizon, *weights.shape[1:])
-        )
+        allowed = _rows("support", flags("support", np.asarray(declared)), (problem.horizon, *weights.shape[1:]))
         empty = ~allowed.any(-1)
         if (empty & problem.available).any():
-            raise ValueError(
-                f"support allows no next state at {problem.labels.first(empty & problem.available)}."
-            )
+            raise ValueError(f"support allows no next state at {problem.labels.first(empty & problem.available)}.")
         if self.shared_stages:
-            allowed = allowed.any(0, keepdims=True)
+            allowed = allowed.max(0, keepdims=True)
         # An unavailable action's row is never used, but must be a distribution.
         unused = ~allowed.any(-1, keepdims=True) & (np.arange(problem.states) == 0)
         return weights * (allowed | unused)
@@ -103,9 +97,7 @@ class _PaperPrior:
             return repr(value)
 
         options = ((option.name, getattr(self, option.name)) for option in fields(self))
-        given = [
-            f"{name}={shown(value)}" for name, value in options if value is not None and value is not False
-        ]
+        given = [f"{name}={shown(value)}" for name, value in options if value is not None and value is not False]
         return f"paper({', '.join(given)})"
 
 

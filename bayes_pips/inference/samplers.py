@@ -29,7 +29,7 @@ def random_key(generator: np.random.Generator, *, wide: bool = False) -> PRNGKey
 
     A `wide` key has 64 bits in place of 32, so that billions of keys derived from it stay distinct.
     """
-    words = generator.integers(2**32, size=1 + wide, dtype=np.uint32)
+    words: Any = generator.integers(2**32, size=1 + wide, dtype=np.uint32)
     return jax.random.wrap_key_data(words, impl="philox4x32" if wide else "philox2x32")
 
 
@@ -60,9 +60,7 @@ def _until_accepted(
         values, pending, rounds = carry
         lowest = pending & (~pending + 1)
         # A finished group points past the end, where the write is dropped.
-        index = jax.lax.population_count(lowest - 1).astype(jnp.int32) * groups + jnp.arange(
-            groups, dtype=jnp.int32
-        )
+        index = jax.lax.population_count(lowest - 1).astype(jnp.int32) * groups + jnp.arange(groups, dtype=jnp.int32)
         uniforms = uniform_pair(jax.random.fold_in(key, rounds + np.uint32(2**31)), (groups,), precision)
         redrawn = attempt(*uniforms, *(parameter.at[index].get(mode="clip") for parameter in flat))
         values = values.at[index].set(redrawn, mode="drop", unique_indices=True)
@@ -129,8 +127,6 @@ def truncated_normal(key: PRNGKeyArray, peak: Array, slope: Array, curvature: Ar
     """A normal truncated to [0, 1], given by its log density's peak and its derivatives there."""
     flipped = peak > 0.5
     below = jnp.where(flipped, 1 - peak, peak)
-    parameters = jnp.broadcast_arrays(
-        *(part.astype(precision) for part in (jnp.abs(slope), curvature, below))
-    )
+    parameters = jnp.broadcast_arrays(*(part.astype(precision) for part in (jnp.abs(slope), curvature, below)))
     offset = _until_accepted(_attempt_offset, key, tuple(parameters), precision).astype(peak.dtype)
     return jnp.clip(peak + jnp.where(flipped, -offset, offset), 0, 1)

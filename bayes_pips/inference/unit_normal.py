@@ -39,17 +39,11 @@ class UnitNormal(NamedTuple):
         slope = self.slope + tilt
         peak = jnp.clip(self.peak + jnp.where(slope == 0, 0, slope / self.curvature), 0, 1)
         at_edge = (peak == 0) | (peak == 1)
-        return UnitNormal(
-            peak, jnp.where(at_edge, slope - self.curvature * (peak - self.peak), 0), self.curvature
-        )
+        return UnitNormal(peak, jnp.where(at_edge, slope - self.curvature * (peak - self.peak), 0), self.curvature)
 
     def _quadrature(self) -> tuple[Array, Array]:
         steepness = jnp.abs(self.slope)
-        reach = (
-            2
-            * _LOG_DENSITY_DROP
-            / (steepness + jnp.sqrt(steepness**2 + 2 * _LOG_DENSITY_DROP * self.curvature))
-        )
+        reach = 2 * _LOG_DENSITY_DROP / (steepness + jnp.sqrt(steepness**2 + 2 * _LOG_DENSITY_DROP * self.curvature))
         below, above = jnp.minimum(reach, self.peak), jnp.minimum(reach, 1 - self.peak)
         nodes, weights = (part.reshape(-1, *[1] * reach.ndim) for part in (_NODES, _NODE_WEIGHTS))
         offsets = (above + below) * (nodes + 1) / 2 - below
@@ -72,11 +66,7 @@ class UnitNormal(NamedTuple):
         offsets, masses = self._quadrature()
         own = offsets * (self.slope - self.curvature * offsets / 2)
         mass = masses.sum(0)
-        return (
-            (masses * (own - other.log_kernel(self.peak + offsets))).sum(0) / mass
-            - jnp.log(mass)
-            + other.log_mass()
-        )
+        return (masses * (own - other.log_kernel(self.peak + offsets))).sum(0) / mass - jnp.log(mass) + other.log_mass()
 
     def rough_moments(self) -> tuple[Array, Array]:
         """The mean, to 0.4 standard deviations, and its derivative in the slope, which is near the variance.

@@ -138,9 +138,7 @@ def _outcome_columns(table: Any, states: range, actions: range) -> list[np.ndarr
             "P[state][action] must list (probability, next state, reward, terminated), each a single number. "
             "For an array of probabilities, use MDP."
         ) from error
-    for position, (kind, space) in enumerate(
-        [("state", states), ("action", actions), ("next state", states)]
-    ):
+    for position, (kind, space) in enumerate([("state", states), ("action", actions), ("next state", states)]):
         outside = ~np.isin(columns[position], space)
         if outside.any():
             raise ValueError(

@@ -33,9 +33,7 @@ def read_arrays(path: Path, schema: Schema) -> tuple[dict[str, np.ndarray], list
 def _loaded_size(archive: zipfile.ZipFile, member: str) -> int:
     """The bytes that an array takes as 64-bit floats, from its header alone."""
     with archive.open(member) as file:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        )
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise ValueError(

@@ -20,9 +20,7 @@ def stamp(kind: str) -> dict[str, str | int]:
 
 
 def _require_result(results: xr.Dataset, what: str) -> None:
-    if not isinstance(results, xr.Dataset) or not {"bayes_pips_result", "format_version"} <= set(
-        results.attrs
-    ):
+    if not isinstance(results, xr.Dataset) or not {"bayes_pips_result", "format_version"} <= set(results.attrs):
         raise ValueError(f"{what} is not a bayes_pips result: it has no format version.")
     if results.attrs["format_version"] > FORMAT_VERSION:
         raise ValueError(
@@ -38,9 +36,7 @@ def save(results: xr.Dataset, path: str | os.PathLike[str]) -> None:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The folder {target.parent} does not exist.")
     large = (
-        name
-        for name, variable in results.data_vars.items()
-        if variable.size > 1000 and variable.dtype.kind in "fib"
+        name for name, variable in results.data_vars.items() if variable.size > 1000 and variable.dtype.kind in "fib"
     )
     encoding = {name: {"zlib": True, "complevel": 1} for name in large}
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:

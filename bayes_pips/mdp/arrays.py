@@ -47,18 +47,12 @@ def transition_array(transitions: Any, order: Order | None) -> tuple[np.ndarray,
         if order is None:
             _warn_if_order_matters(by_state, by_action, "The rows are stacked in one matrix")
         array = by_action if order == "action-first" else by_state
-    elif (
-        order is None
-        and _lists_sparse_matrices(transitions)
-        and len(array) != array.shape[1] == array.shape[2]
-    ):
+    elif order is None and _lists_sparse_matrices(transitions) and len(array) != array.shape[1] == array.shape[2]:
         order = "action-first"
     elif order is None and array.ndim == 3 and len(set(array.shape)) == 1:
         _warn_if_order_matters(array, array, "There are as many actions as states")
     if array.ndim not in (3, 4) or array.size == 0:
-        raise ValueError(
-            f"transitions must have shape ([stage,] state, action, next state), not {array.shape}."
-        )
+        raise ValueError(f"transitions must have shape ([stage,] state, action, next state), not {array.shape}.")
     if order == "action-first":
         array = array.swapaxes(-3, -2)
     if array.shape[-3] != array.shape[-1]:
@@ -96,9 +90,7 @@ def per_transition(
     if sparse.issparse(values) and array.shape == (states * actions, states):
         array = array.reshape(transition_shape)
     by_stage = array.shape[1:] == (states, actions) and len(array) in stages
-    by_transition = array.shape == transition_shape or (
-        array.shape[1:] == transition_shape and len(array) in stages
-    )
+    by_transition = array.shape == transition_shape or (array.shape[1:] == transition_shape and len(array) in stages)
     if by_stage and by_transition and not staged and states > 1:
         raise ValueError(
             f"{name} of shape {array.shape} could be (stage, state, action) or (state, action, next state). "

@@ -121,9 +121,7 @@ class MDP:
             array = zeros if values is None else np.asarray(values)
             if array.shape != zeros.shape:
                 raise ValueError(f"{name} must have {len(zeros)} entries, as probability does.")
-            if limit is not None and (
-                array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= limit
-            ):
+            if limit is not None and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= limit):
                 raise ValueError(f"{name} must hold whole numbers from 0 and below {limit}.")
             return array if limit is None else array.astype(int)
 
@@ -175,9 +173,7 @@ class MDP:
             return min(0.0, float(least.min())), max(1.0, float(greatest.max()))
         low, high = checked_range(declared)
         slack = 1e-12 * (high - low)
-        outside = self.outcomes.available & (
-            (self.mean_rewards < low - slack) | (self.mean_rewards > high + slack)
-        )
+        outside = self.outcomes.available & ((self.mean_rewards < low - slack) | (self.mean_rewards > high + slack))
         if outside.any():
             raise ValueError(
                 f"The mean reward at {self.labels.first(outside)} is {self.mean_rewards[outside][0]:g}, "

@@ -38,9 +38,7 @@ class Values(NamedTuple):
 def at_stage(array: Array, stage: Array) -> Array:
     if len(array) == 1:
         return array[0]
-    return jax.lax.dynamic_index_in_dim(
-        jnp.asarray(array), stage, keepdims=False, allow_negative_indices=False
-    )
+    return jax.lax.dynamic_index_in_dim(jnp.asarray(array), stage, keepdims=False, allow_negative_indices=False)
 
 
 def outcome_values(structure: Structure, stage: Array, next_values: Float[Array, "state"]) -> Array:
@@ -57,9 +55,7 @@ def outcome_values(structure: Structure, stage: Array, next_values: Float[Array,
     return values
 
 
-def backward(
-    structure: Structure, backup: Callable[[Array, Array], tuple[Array, Array]], dtype: Any
-) -> Values:
+def backward(structure: Structure, backup: Callable[[Array, Array], tuple[Array, Array]], dtype: Any) -> Values:
     """Run `backup(stage, next_values) -> (q, v)` from the last stage to the first."""
     horizon, states, _ = structure.available.shape
 

@@ -1,6 +1,6 @@
 """Playing one episode in a known MDP, as array code."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,9 +53,7 @@ def choose(weights: Float[Array, "*batch option"], uniform: Float[Array, "*batch
     return _pick(jnp.cumsum(weights, -1), uniform[..., None])
 
 
-def sample_policy(
-    key: PRNGKeyArray, weights: Float[Array, "stage state action"]
-) -> Int[Array, "stage state"]:
+def sample_policy(key: PRNGKeyArray, weights: Float[Array, "stage state action"]) -> Int[Array, "stage state"]:
     """One action for each (stage, state). An episode meets each at most once, so this plays the mixed policy."""
     return choose(weights, jax.random.uniform(key, weights.shape[:2]))
 
@@ -66,7 +64,7 @@ def rollout(key: PRNGKeyArray, simulator: Simulator, policy: Int[Array, "stage s
     tables = jnp.minimum(stages, len(simulator.thresholds) - 1)
     uniforms = jax.random.uniform(path_key, (len(policy) + 1,))
 
-    def step(carry: tuple[Array, Array], stage: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    def step(carry: tuple[Array, Array], stage: Array) -> tuple[tuple[Array, Array], Any]:
         state, alive = carry
         cell = (tables[stage], state, policy[stage, state])
         outcome = (*cell, _pick(simulator.thresholds[cell], uniforms[stage]))

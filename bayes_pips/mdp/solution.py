@@ -58,9 +58,7 @@ def solve(mdp: MDP) -> Solution:
     tolerance = float(TIE_TOLERANCE * scale)
     q = np.where(mdp.available, q, -np.inf)
     optimal = q >= values[..., None] - tolerance
-    return Solution(
-        float(mdp.initial @ values[0]), optimal.argmax(-1), q, values, optimal, within_reach, tolerance
-    )
+    return Solution(float(mdp.initial @ values[0]), optimal.argmax(-1), q, values, optimal, within_reach, tolerance)
 
 
 @in_float64

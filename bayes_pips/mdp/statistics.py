@@ -56,18 +56,14 @@ class Statistics:
             starts = visits[0].sum(-1) if visits[0].any() else np.ones(cells[1])
             problem = Problem(starts / starts.sum(), np.ones(cells, bool), None, (0.0, 1.0), None, labels)
         if visits[~problem.available].any():
-            raise ValueError(
-                f"There are counts at {labels.first((visits > 0) & ~problem.available)}, unavailable."
-            )
+            raise ValueError(f"There are counts at {labels.first((visits > 0) & ~problem.available)}, unavailable.")
         if initial is not None:
             problem = replace(problem, initial=start_distribution(initial, labels))
         if reward_range is not None:
             problem = replace(problem, reward_range=checked_range(reward_range))
 
         means = _per_cell("reward_means", reward_means, visits, labels)
-        squares = (
-            None if reward_squares is None else _per_cell("reward_squares", reward_squares, visits, labels)
-        )
+        squares = None if reward_squares is None else _per_cell("reward_squares", reward_squares, visits, labels)
         if squares is not None and (impossible := squares < visits * means**2 * (1 - 1e-6)).any():
             raise ValueError(
                 f"reward_squares at {labels.first(impossible)} is less than visits × mean². "
@@ -92,20 +88,14 @@ class Statistics:
 
     def __repr__(self) -> str:
         horizon, states, actions = self.reward_means.shape
-        return (
-            f"Statistics(states={states}, actions={actions}, horizon={horizon}, steps={self.visits.sum():g})"
-        )
+        return f"Statistics(states={states}, actions={actions}, horizon={horizon}, steps={self.visits.sum():g})"
 
 
 def _per_cell(name: str, values: ArrayLike, visits: np.ndarray, labels: Labels) -> np.ndarray:
     array = dense(name, values)
     if array.shape != visits.shape:
-        raise ValueError(
-            f"{name} must have shape (stage, state, action) = {visits.shape}, not {array.shape}."
-        )
+        raise ValueError(f"{name} must have shape (stage, state, action) = {visits.shape}, not {array.shape}.")
     array = np.where(visits > 0, array, 0)
     if not np.isfinite(array).all():
-        raise ValueError(
-            f"{name} is NaN or infinite at {labels.first(~np.isfinite(array))}, which was visited."
-        )
+        raise ValueError(f"{name} is NaN or infinite at {labels.first(~np.isfinite(array))}, which was visited.")
     return array
