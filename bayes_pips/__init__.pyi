@@ -16,6 +16,7 @@ from .inference.posterior import Posterior as Posterior
 from .inference.posterior import posterior as posterior
 from .io.gymnasium import from_gymnasium as from_gymnasium
 from .io.mdp_files import read_mdp as read_mdp
+from .io.prior_files import read_prior as read_prior
 from .io.results import load as load
 from .io.results import save as save
 from .mdp.mdp import MDP as MDP

@@ -16,6 +16,7 @@ import bayes_pips as bp
 
 _BUILT_INS = ("moca", "river_swim", "combination_lock")
 _AGENTS = ("PIPS", "PSRL", "Uniform")
+_PRIORS = ("paper", "sparse", "jeffreys", "hierarchical")
 _FILE_OPTIONS = ("columns", "ignore", "terminal_states", "decimal", "encoding", "order")
 # A default run is long enough for the optimal rate to reach this log probability, within these limits.
 _DEFAULT_DEPTH, _DEFAULT_EPISODES = 50, (1_000, 50_000)
@@ -95,7 +96,9 @@ def _check_outputs(source: str, plot: Path, *others: Path | None) -> None:
 @click.option("--episodes", type=int, help="[default: 50/Γ, from 1,000 to 50,000]")
 @click.option("--seeds", default=8, show_default=True)
 @click.option("--checkpoints", default=10, show_default=True)
-@click.option("--concentration", default=1.0, show_default=True, help="The prior's Dirichlet parameter.")
+@click.option("--prior", default="paper", show_default=True, help=f"{', '.join(_PRIORS)}, or a .py file to run.")
+@click.option("--likelihood", default="gaussian", type=click.Choice(["gaussian", "unknown_variance", "bernoulli"]))
+@click.option("--concentration", type=float, help="The paper's prior's Dirichlet parameter.  [default: 1]")
 @click.option("--declared-support", is_flag=True, help="The prior knows which transitions are impossible.")
 @click.option("--shared-stages", is_flag=True, help="The prior has one set of parameters for all stages.")
 @click.option("--known-rewards", is_flag=True, help="The prior knows the rewards.")
@@ -140,25 +143,32 @@ def _agent_names(given: tuple[str, ...]) -> list[str]:
     return [known[name] for name in dict.fromkeys(names)]
 
 
+def _prior(mdp: "bp.MDP", options: dict[str, Any]) -> Any:
+    name, keys = options["prior"], ("concentration", "declared_support", "known_rewards", "shared_stages")
+    given = {key: options[key] for key in keys if options[key] is not None and options[key] is not False}
+    inapplicable = {"paper": [], "hierarchical": ["concentration", "shared_stages"]}.get(name, ["concentration"])
+    _refuse_options(given, f"--prior {name}", *(inapplicable if name in _PRIORS else keys))
+    for flag, keyword in (("declared_support", "support"), ("known_rewards", "known_rewards")):
+        if given.pop(flag, False):
+            given[keyword] = mdp
+    return getattr(bp.priors, name)(**given) if name in _PRIORS else bp.read_prior(name)
+
+
 def _measure(mdp: "bp.MDP", names: list[str], options: dict[str, Any]) -> tuple[Any, "bp.LowerBound | None"]:
     from bayes_pips.alternative.ties import require_answerable
     from bayes_pips.experiments.simulate import plan_runs
 
-    prior = bp.priors.paper(
-        options["concentration"],
-        support=mdp if options["declared_support"] else None,
-        known_rewards=mdp if options["known_rewards"] else None,
-        shared_stages=options["shared_stages"],
-    )
-    agents = {name: getattr(bp.agents, name)(prior=prior) for name in names}
+    prior = _prior(mdp, options)
+    model = {"prior": prior, "likelihood": options["likelihood"]}
+    agents = {name: getattr(bp.agents, name)(**model) for name in names}
     epsilon, episodes, (fewest, most) = options["epsilon"], options["episodes"], _DEFAULT_EPISODES
     sizes = {"seeds": options["seeds"], "checkpoints": options["checkpoints"]}
     plan_runs(mdp, agents, most if episodes is None else episodes, **sizes)
-    require_answerable(mdp, prior, epsilon)
+    require_answerable(mdp, prior, options["likelihood"], epsilon)
     progress = sys.stderr.isatty()
     if progress and options["bound"]:
         click.echo("Computing the optimal rate...", err=True)
-    bound = bp.lower_bound(mdp, prior=prior, epsilon=epsilon) if options["bound"] else None
+    bound = bp.lower_bound(mdp, **model, epsilon=epsilon) if options["bound"] else None
     if episodes is None:
         episodes = int(float(f"{min(max(_DEFAULT_DEPTH / bound.gamma, fewest), most):.2g}")) if bound else most
     runs = bp.simulate(mdp, agents, episodes=episodes, progress=progress, **sizes)

@@ -9,8 +9,8 @@ import jax
 
 import bayes_pips as bp
 from bayes_pips.experiments.loop import Run
-from bayes_pips.inference.conjugate import read_prior
-from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.model import read_model
+from bayes_pips.inference.online import starting_knowledge
 from bayes_pips.mdp.rollout import Simulator
 from tests.oracles import instance, reference
 
@@ -19,7 +19,7 @@ SEEDS = 32
 
 def seconds_per_episode(mdp, agent, around):
     """The mean over the episodes from 0.8 to 1.25 times each of `around`, after compilation."""
-    knowledge = jax.device_put(Knowledge.before_data(read_prior(None, mdp.problem), mdp.problem, mdp.likelihood_std))
+    knowledge = starting_knowledge(read_model(None, mdp.problem), mdp.likelihood_std)
     run = Run(agent, knowledge, Simulator.of(mdp), seed=0)
     for episode in around:
         first, last = round(0.8 * episode), round(1.25 * episode)

@@ -122,8 +122,8 @@ def test_hedge_is_exponential_weights():
 
 def test_one_episode_joins_the_steps_with_the_inflated_posterior(case):
     class Mean(bp.agents.RejectionChallenger):
-        def draw(self, state, belief, event, episode, key):
-            return belief.mean(), state, bp.agents.challengers.Tries(1.0, 0.0)
+        def draw(self, state, knowledge, eta, event, episode, key):
+            return knowledge.belief(eta).mean(), state, bp.agents.challengers.Tries(1.0, 0.0)
 
     agent, knowledge = bp.agents.PIPS(challenger=Mean()), case.posterior().knowledge
     _, state = jax.jit(agent.propose)(agent.init(knowledge), knowledge, EPISODE, random_key(seeded(0)))
@@ -137,18 +137,15 @@ def test_one_episode_joins_the_steps_with_the_inflated_posterior(case):
 
 def challengers(challenger, case, count, episodes):
     knowledge = jax.device_put(case.posterior().knowledge)
-    belief, event = (
-        knowledge.belief(),
-        Event.of(knowledge, jnp.asarray(case.policy, jnp.int32), 0.0, True, knowledge.visited),
-    )
+    event = Event.of(knowledge, jnp.asarray(case.policy, jnp.int32), 0.0, True, knowledge.visited)
 
     def step(state, inputs):
-        drawn, state, tries = challenger.draw(state, belief, event, *inputs)
+        drawn, state, tries = challenger.draw(state, knowledge, 1.0, event, *inputs)
         return state, (drawn, tries)
 
     inputs = (np.linspace(*episodes, count), jax.random.split(random_key(seeded(0)), count))
     (rows, means), tries = jax.device_get(
-        jax.jit(lambda: jax.lax.scan(step, challenger.init(belief, event), inputs)[1])()
+        jax.jit(lambda: jax.lax.scan(step, challenger.init(knowledge, event), inputs)[1])()
     )
     return np.concatenate([rows, rows[:, :1]], 1), means, tries
 

@@ -3,7 +3,6 @@ import sys
 from dataclasses import replace
 
 import arviz_stats
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -37,20 +36,6 @@ def test_draws_match_numpy(structure, model):
     for name, theirs in zip(("transitions", "rewards"), case.draw(4000, np.random.default_rng(1)), strict=True):
         pvalues = stats.ks_2samp(ours[name].to_numpy()[0], theirs, method="asymp").pvalue
         assert pvalues.min() > 1e-4 / pvalues.size
-
-
-def test_the_closed_form_matches_nuts_on_the_same_model():
-    posterior = replace(small_case(successors=2), eta=0.3).posterior()
-    with jax.enable_x64(True):
-        sampler = numpyro.infer.MCMC(
-            numpyro.infer.NUTS(posterior.model), num_warmup=300, num_samples=1500, progress_bar=False
-        )
-        sampler.run(jax.random.key(0))
-        chain = {name: np.asarray(values) for name, values in sampler.get_samples().items()}
-    exact = posterior.sample(4000)["posterior"]
-    for name, values in chain.items():
-        errors = np.hypot(values.std(0) / np.sqrt(500), exact[name].std(("chain", "draw")) / np.sqrt(4000))
-        assert (abs(values.mean(0) - exact[name].mean(("chain", "draw"))) <= 4.5 * errors).all()
 
 
 def test_draws_are_reproducible_and_arviz_reads_them():
@@ -94,19 +79,33 @@ def test_a_hand_written_prior_is_read_like_the_built_in_one(prior):
 def with_sites(transitions=None, rewards=None, extra=None):
     def model(problem):
         shared = extra() if extra else 1.0
-        rows = numpyro.sample("transitions", transitions or dist.Dirichlet(shared * jnp.ones((*SHAPE, 4))))
+        rows = numpyro.sample("transitions", transitions or dist.Dirichlet(shared * np.ones((*SHAPE, 4))))
         numpyro.sample("rewards", rewards(rows) if rewards else dist.Uniform().expand(SHAPE))
 
     return model
 
 
 @pytest.mark.parametrize(
+    ("prior", "method"),
+    [
+        (with_sites(rewards=lambda rows: dist.Normal().expand(SHAPE)), "conjugate"),
+        (with_sites(extra=lambda: numpyro.sample("strength", dist.Exponential())), "collapsed"),
+        (with_sites(extra=lambda: numpyro.factor("penalty", -1.0) or 1.0), "nuts"),
+        (with_sites(rewards=lambda rows: dist.Uniform(0, 1 + (rows[..., 0] > 0.9))), "nuts"),
+        (with_sites(rewards=lambda rows: dist.Beta(2, 2).expand(SHAPE)), "nuts"),
+    ],
+    ids=["normal", "hierarchical", "factor", "coupled", "beta"],
+)
+def test_the_path_follows_the_dependencies_and_not_the_types(prior, method):
+    assert bp.posterior(statistics(), prior, reward_std=0.5).method == method
+
+
+@pytest.mark.parametrize(
     ("prior", "message"),
     [
-        (with_sites(extra=lambda: numpyro.sample("strength", dist.Exponential())), "strength|transitions"),
-        (with_sites(extra=lambda: numpyro.factor("penalty", -1.0) or 1.0), "penalty"),
-        (with_sites(rewards=lambda rows: dist.Uniform(0, 1 + (rows[..., 0] > 0.9))), "'rewards' depends"),
-        (with_sites(rewards=lambda rows: dist.Beta(2, 2).expand(SHAPE)), "'rewards' is a Beta"),
+        (with_sites(extra=lambda: 1 + numpyro.sample("switch", dist.Bernoulli(0.5))), "'switch' is discrete"),
+        (with_sites(extra=lambda: numpyro.param("fitted", 1.0)), "'fitted' is a numpyro.param"),
+        (with_sites(transitions=dist.Normal().expand((*SHAPE, 4))), "'transitions' is not a probability vector"),
         (with_sites(transitions=dist.Dirichlet(np.ones((3, 4)))), r"'transitions' has shape \(3, 4\)"),
         (lambda problem: None, "no site 'transitions'"),
         (

@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.inference.posterior import describe
+from bayes_pips.inference.model import describe
 from bayes_pips.inference.priors import Prior
 from bayes_pips.mdp.planning import optimal_policy
 from bayes_pips.mdp.rollout import Episode
@@ -25,7 +25,7 @@ class Part:
 
     def __init_subclass__(cls) -> None:
         declared: Any = dataclass(frozen=True, kw_only=True, repr=False)(cls)
-        options = [option for option in fields(declared) if option.name != "prior"]
+        options = [option for option in fields(declared) if option.name not in ("prior", "likelihood")]
         fixed = [option.name for option in options if option.type in (int, bool, str, "int", "bool", "str")]
         traced = [option.name for option in options if option.name not in fixed]
 
@@ -53,6 +53,7 @@ class Agent(Part):
     """Subclass this and write `propose`. A state is any pytree of arrays that keeps its shapes and types."""
 
     prior: Prior | None = None
+    likelihood: str = "gaussian"
 
     def init(self, knowledge: Knowledge) -> Any:
         """The state before the first episode."""

@@ -13,6 +13,7 @@ from bayes_pips.alternative.modes import Effort, Modes, search, slot_count
 from bayes_pips.alternative.tilting import log_normaliser, origin
 from bayes_pips.checks import whole_number
 from bayes_pips.inference.belief import Belief, Point
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.rollout import choose
 
@@ -31,11 +32,11 @@ class Tries(NamedTuple):
 
 
 class Challenger(Part):
-    def init(self, belief: Belief, event: Event) -> Any:
+    def init(self, knowledge: Knowledge, event: Event) -> Any:
         return ()
 
     def draw(
-        self, state: Any, belief: Belief, event: Event, episode: Array, key: PRNGKeyArray
+        self, state: Any, knowledge: Knowledge, eta: Array, event: Event, episode: Array, key: PRNGKeyArray
     ) -> tuple[Parameters, Any, Tries]:
         """A challenger, the next state, and this episode's tries."""
         raise NotImplementedError
@@ -53,13 +54,15 @@ class RejectionChallenger(Challenger):
         self._check("max_draws", whole_number)
 
     def draw(
-        self, state: Any, belief: Belief, event: Event, episode: Array, key: PRNGKeyArray
+        self, state: Any, knowledge: Knowledge, eta: Array, event: Event, episode: Array, key: PRNGKeyArray
     ) -> tuple[Parameters, Any, Tries]:
+        belief = knowledge.belief(eta)
+
         def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             candidate = belief.sample(jax.random.fold_in(key, carry[1]))
             return candidate, carry[1] + 1, event.contains(candidate)
 
-        start: Any = (Parameters(belief.concentration, belief.low), 0, False)
+        start: Any = (belief.parameters(origin(belief)), 0, False)
         candidate, draws, found = jax.lax.while_loop(
             lambda carry: ~carry[2] & (carry[1] < self.max_draws), attempt, start
         )
@@ -98,15 +101,17 @@ class ConditionalChallenger(Challenger):
     def __post_init__(self) -> None:
         self._check("steps", whole_number)
 
-    def init(self, belief: Belief, event: Event) -> _Chain:
+    def init(self, knowledge: Knowledge, event: Event) -> _Chain:
+        belief = knowledge.belief()
         modes = Modes.empty(slot_count(event, belief.size), belief.size)
         mixture = jax.tree.map(jnp.zeros_like, jax.eval_shape(Mixture.of, belief, modes))
         guide = _Guide(modes, mixture, _question(event), jnp.bool_(True), jnp.zeros(()), jnp.zeros(()))
         return _Chain(guide, origin(belief), jnp.bool_(True), jnp.ones(()))
 
     def draw(
-        self, state: _Chain, belief: Belief, event: Event, episode: Array, key: PRNGKeyArray
+        self, state: _Chain, knowledge: Knowledge, eta: Array, event: Event, episode: Array, key: PRNGKeyArray
     ) -> tuple[Parameters, _Chain, Tries]:
+        belief = knowledge.belief(eta)
         guide_key, step_key = jax.random.split(key)
         guide, common = state.guide, state.probability > _COMMON
         outdated = jnp.where(guide.common, state.probability < _COMMON / 2, (guide.question != _question(event)).any())

@@ -11,9 +11,11 @@ from bayes_pips.agents.challengers import Challenger, ConditionalChallenger, Tri
 from bayes_pips.agents.forced import ForcedExploration
 from bayes_pips.agents.learners import AdaHedge, Learner, LearnerState
 from bayes_pips.agents.optimism import bernstein, explore_optimistically
+from bayes_pips.agents.walking_challenger import WalkingChallenger
 from bayes_pips.alternative.event import Event
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.online import SampledKnowledge
 from bayes_pips.mdp.planning import Parameters
 
 # The bonus of unvisited cells compounds over stages. This keeps its square finite on long horizons.
@@ -49,8 +51,12 @@ class PIPS(Agent):
         self._check("clipping", number, maximum=0.5)
 
     def init(self, knowledge: Knowledge) -> PIPSState:
-        challenger = self.challenger.init(knowledge.belief(), self._event(knowledge))
+        challenger = self._challenger_for(knowledge).init(knowledge, self._event(knowledge))
         return PIPSState(challenger, self.learner.init(knowledge.structure.available), Tries(*jnp.zeros(2)))
+
+    def _challenger_for(self, knowledge: Knowledge) -> Challenger:
+        sampled = isinstance(knowledge, SampledKnowledge) and isinstance(self.challenger, ConditionalChallenger)
+        return WalkingChallenger() if sampled else self.challenger
 
     def _event(self, knowledge: Knowledge) -> Event:
         return Event.of(knowledge, super().recommend((), knowledge), 0.0, True, knowledge.visited)
@@ -60,9 +66,9 @@ class PIPS(Agent):
     ) -> tuple[Policy, PIPSState]:
         challenger_key, play_key = jax.random.split(key)
         available = knowledge.structure.available
-        belief = knowledge.belief((episode + 1.0) ** -self.inflation)
-        challenger, chain, tries = self.challenger.draw(
-            state.challenger, belief, self._event(knowledge), episode, challenger_key
+        eta = (episode + 1.0) ** -self.inflation
+        challenger, chain, tries = self._challenger_for(knowledge).draw(
+            state.challenger, knowledge, eta, self._event(knowledge), episode, challenger_key
         )
         weights = self.learner.weights(state.learner, available)
         gains = self.gains(knowledge, self.exploration_reward(knowledge, challenger, episode), weights, episode)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.agents.base import Agent, Policy
@@ -14,5 +13,4 @@ class PSRL(Agent):
     """Plays the optimal policy of one posterior draw."""
 
     def propose(self, state: Any, knowledge: Knowledge, episode: Array, key: PRNGKeyArray) -> tuple[Policy, Any]:
-        # Single precision halves the cost. Its rounding is far below the posterior's own spread.
-        return optimal_policy(knowledge.structure, knowledge.belief().astype(jnp.float32).sample(key)), state
+        return optimal_policy(knowledge.structure, knowledge.draw(key)), state

@@ -10,10 +10,10 @@ from scipy.special import softmax
 
 from bayes_pips.alternative.importance import Goal
 from bayes_pips.alternative.probability import estimate
-from bayes_pips.alternative.weights import systematic_resample
 from bayes_pips.checks import number
-from bayes_pips.inference.posterior import Posterior
-from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.inference.posterior import Draws, Posterior
+from bayes_pips.inference.resampling import systematic_resample
+from bayes_pips.inference.samplers import seeded
 from bayes_pips.precision import in_float64
 
 
@@ -27,10 +27,9 @@ def sample_alternatives(
     allows for repeats.
     """
     actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
-    generator, knowledge = seeded(seed), posterior.knowledge
-    # The rows that cannot affect a return are independent of Alt, so plain draws supply them.
-    result = posterior.draw(draws, random_key(generator))
-    found, _ = estimate(knowledge, posterior.eta, actions, epsilon, Goal(0.05, max(draws, 1000)), generator)
+    generator = seeded(seed)
+    posterior.require_room(draws)
+    found, _ = estimate(posterior, actions, epsilon, Goal(0.05, max(draws, 1000)), generator)
     if found.log_prob == -np.inf:
         raise ValueError(
             "There are no alternatives to draw: the policy is good enough in every MDP that the prior allows."
@@ -41,13 +40,20 @@ def sample_alternatives(
         warnings.warn(f"These draws may not represent the alternative set: {found.doubt}.", stacklevel=3)
     order = generator.permutation(len(found.points))
     chosen = generator.permutation(order[systematic_resample(softmax(found.log_weights[order]), draws, generator)])
-    rows, rewards = jax.vmap(knowledge.belief(posterior.eta).parameters)(found.points[chosen])
-    result.transitions[:, : knowledge.row_stages] = rows  # type: ignore[index]
+    points = found.points[chosen]
     return posterior.labelled(
-        result._replace(rewards=np.asarray(rewards)),  # type: ignore[arg-type]
+        found.decode(points) if found.decode else _conjugate_sites(posterior, points, generator),
         epsilon=epsilon,
         log_prob=found.log_prob,
         stderr=found.stderr,
         reliable=int(not found.doubt),
         ess=float(min(draws**2 / (np.bincount(chosen) ** 2).sum(), found.ess)),
     )
+
+
+def _conjugate_sites(posterior: Posterior, points: np.ndarray, generator: np.random.Generator) -> Draws:
+    # The rows that cannot affect a return are independent of Alt, so plain draws supply them.
+    sites = posterior.conjugate_draws(len(points), generator)
+    rows, rewards = jax.vmap(posterior.knowledge.belief(posterior.eta).parameters)(jax.device_put(points))
+    sites["transitions"][:, : rows.shape[1]] = rows
+    return sites | {"rewards": np.asarray(rewards)}

@@ -14,10 +14,10 @@ from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.mixture import Mixture, propose
 from bayes_pips.alternative.modes import Effort, Modes, compiled_search, slot_count
 from bayes_pips.alternative.refinement import FITTED_DRAWS, fit_tilts
-from bayes_pips.alternative.weights import Estimate, Reservoir, effective_size
+from bayes_pips.alternative.weights import Estimate, Reservoir
 from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.posterior import batch_size
-from bayes_pips.inference.samplers import random_key
+from bayes_pips.inference.resampling import effective_size
+from bayes_pips.inference.samplers import batch_size, random_key
 from bayes_pips.mdp.rollout import choose
 from bayes_pips.precision import compiled
 
@@ -74,9 +74,16 @@ def _tilted_batch(
 
 _mixture_of = compiled()(Mixture.of)
 
+# (key, index) -> points and their log weights, and perhaps more
+Batches = Callable[[PRNGKeyArray, int], tuple[Array, ...]]
+
+
+def counting_batches(belief: Belief, event: Event) -> Batches:
+    return lambda key, index: _plain_batch(key, index, belief, event, batch_size(belief.size))
+
 
 def _fill(
-    batch: Callable[[PRNGKeyArray, int], tuple[Array, ...]],
+    batch: Batches,
     draws: int,
     keep: int,
     generator: np.random.Generator,
@@ -94,10 +101,7 @@ def by_counting(
     belief: Belief, event: Event, goal: Goal, generator: np.random.Generator, *, insist: bool = False
 ) -> Estimate | None:
     """The share of plain draws in Alt. Unless told to `insist`, gives None if a pilot finds that too small."""
-
-    def batch(key: PRNGKeyArray, index: int) -> tuple[Array, ...]:
-        return _plain_batch(key, index, belief, event, batch_size(belief.size))
-
+    batch = counting_batches(belief, event)
     share = np.isfinite(_fill(batch, _PILOT_DRAWS // 2, 0, generator)[0].log_weights).mean()
     if share < _COMMON and not insist:
         return None
@@ -112,17 +116,13 @@ class _AdaptiveMixture:
         self._modes: Any = jax.tree.map(np.array, modes)
         self._evidence = -self._modes.cost
 
+    def batches(self, belief: Belief) -> Batches:
+        """Draws from the mixture's tilts of this belief, or of one like it."""
+        mixture = _mixture_of(belief, self._modes, self._evidence)
+        return lambda key, index: _tilted_batch(key, index, belief, self._event, mixture, batch_size(belief.size))
+
     def run(self, draws: int, keep: int = 0) -> Reservoir:
-        belief, event = self._belief, self._event
-        mixture, size = (
-            _mixture_of(belief, self._modes, self._evidence),
-            batch_size(belief.size),
-        )
-
-        def batch(key: PRNGKeyArray, index: int) -> tuple[Array, ...]:
-            return _tilted_batch(key, index, belief, event, mixture, size)
-
-        reservoir, evidence = _fill(batch, draws, max(keep, FITTED_DRAWS), self._generator)
+        reservoir, evidence = _fill(self.batches(self._belief), draws, max(keep, FITTED_DRAWS), self._generator)
         self._evidence = logsumexp(np.array(evidence)[:, 0], axis=0) - np.log(reservoir.draws)
         return reservoir
 
@@ -140,8 +140,8 @@ class _AdaptiveMixture:
         self._evidence[slots] = log_mass
 
 
-def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
-    """Find the modes, refine the mixture on pilot runs, and estimate from a fresh run."""
+def _adapted(belief: Belief, event: Event, generator: np.random.Generator) -> tuple[_AdaptiveMixture, float, str]:
+    """Find the modes, and refine the mixture on pilot runs. Gives it, its efficiency, and any doubt."""
     empty = Modes.empty(slot_count(event, belief.size), belief.size, np)
     found = compiled_search(random_key(generator), belief, event, empty, empty, Effort.thorough(event))
     doubt = ""
@@ -156,6 +156,19 @@ def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Ge
         if efficiency > _EFFICIENT or efficiency == 0 or refinement == _MAX_REFINEMENTS:
             break
         mixture.refine(pilot)
+    return mixture, efficiency, doubt
+
+
+def tilting_batches(
+    belief: Belief, event: Event, generator: np.random.Generator
+) -> tuple[Callable[[Belief], Batches], str]:
+    mixture, _, doubt = _adapted(belief, event, generator)
+    return mixture.batches, doubt
+
+
+def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
+    """The estimate comes from a fresh run, after the mixture has adapted."""
+    mixture, efficiency, doubt = _adapted(belief, event, generator)
     draws = goal.draws(efficiency)
     for _ in range(_MAX_RUNS):
         run = mixture.run(draws, goal.keep)

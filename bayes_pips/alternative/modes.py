@@ -140,14 +140,15 @@ def _extreme_starts(belief: Belief, event: Event) -> tuple[Float[Array, "3 coord
         rewards = jnp.clip(units + sign * 12 * spread, 0.01 * units, 1 - 0.01 * (1 - units))
 
         def improve(_: Any, gammas: Array) -> Array:
-            values = plan(structure, belief.assemble(gammas, rewards)).v
+            model = belief.assemble(gammas, rewards)
+            values = plan(structure, model).v
             later = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
-            worth = jax.vmap(
-                lambda stage: sign * outcome_values(structure, stage, later[stage]) * jnp.ones(concentration.shape[1:])
+            ones = jnp.ones(model.transitions.shape[1:])
+            worth = jax.vmap(lambda stage: outcome_values(structure, stage, later[stage]) * ones)(
+                jnp.arange(len(later))
             )
-            scores = jnp.where(
-                concentration > 0, pool_stages(worth(jnp.arange(len(later))), len(concentration)), -jnp.inf
-            )
+            gains = Parameters(pool_stages(worth, len(model.transitions)), jnp.ones_like(model.rewards))
+            scores = jnp.where(concentration > 0, sign * belief.slopes(gains)[0], -jnp.inf)
             return concentration + 30 * jnp.abs(sign) * (scores == scores.max(-1, keepdims=True))
 
         return belief.join(jax.lax.fori_loop(0, 2, improve, concentration), rewards)

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bayes_pips.alternative.collapsed import by_conditioning
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Goal, by_counting, by_tilting, plain_points
 from bayes_pips.alternative.splitting import by_splitting
-from bayes_pips.alternative.tempering import by_tempering
+from bayes_pips.alternative.tempering import by_conjugate_tempering, by_sampled_tempering
 from bayes_pips.alternative.weights import Estimate
 from bayes_pips.checks import number
 from bayes_pips.inference.belief import Belief
@@ -23,6 +25,8 @@ Method = Literal["auto", "counting", "tilting", "splitting", "tempering"]
 
 # Splitting is tried down to this log probability and up to this many parameters. Beyond, it takes minutes.
 _SPLITTING_DEPTH, _SPLITTING_SIZE = -60, 20_000
+# Likewise tempering, as a second attempt for a hierarchical prior.
+_TEMPERING_SIZE = 400
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,7 @@ def prepare(
 
 
 def estimate(
-    knowledge: Knowledge,
-    eta: float,
+    posterior: Posterior,
     policy: np.ndarray,
     epsilon: float,
     goal: Goal,
@@ -74,11 +77,15 @@ def estimate(
     method: Method = "auto",
 ) -> tuple[Estimate, int]:
     """Pr(Alt), and the number of (stage, state) left out. `known` replaces the visited ones as the scope's limit."""
-    belief, event, empty, left_out = prepare(knowledge, eta, policy, epsilon, epsilon == 0, known)
-    if empty:
+    belief, event, empty, left_out = prepare(
+        posterior.knowledge, float(posterior.eta), policy, epsilon, epsilon == 0, known
+    )
+    if empty and (posterior.read.fills_outline or not jax.device_get(event).deviations.any()):
         result = Estimate(-np.inf, 0.0, "bounds", 0, np.nan)
+    elif posterior.method != "conjugate":
+        result = _sampled(posterior, event, goal, generator, method)
     elif method == "tempering":
-        result = by_tempering(knowledge, eta, event, generator)
+        result = by_conjugate_tempering(posterior, event, generator)
     elif method == "splitting":
         result = _split(belief, event, goal, generator)
     elif method == "tilting":
@@ -87,6 +94,20 @@ def estimate(
         counted = by_counting(belief, event, goal, generator, insist=method == "counting")
         result = counted or _tilt_or_split(belief, event, goal, generator)
     return result, int(left_out)
+
+
+def _sampled(
+    posterior: Posterior, event: Event, goal: Goal, generator: np.random.Generator, method: Method
+) -> Estimate:
+    if method not in ("auto", "tempering"):
+        raise ValueError(f"method={method!r} needs a conjugate posterior. Use 'auto' or 'tempering'.")
+    if method == "tempering" or posterior.method == "nuts":
+        return by_sampled_tempering(posterior, event, goal, generator)
+    conditioned = by_conditioning(posterior, event, goal, generator)
+    if not conditioned.doubt or posterior.read.program.size > _TEMPERING_SIZE:
+        return conditioned
+    tempered = by_sampled_tempering(posterior, event, goal, generator)
+    return conditioned if tempered.doubt else tempered
 
 
 def _split(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
@@ -125,7 +146,7 @@ def error_probability(
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")
     goal = Goal(number("target_stderr", target_stderr, positive=True))
     actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
-    found, left_out = estimate(posterior.knowledge, posterior.eta, actions, epsilon, goal, seeded(seed), method=method)
+    found, left_out = estimate(posterior, actions, epsilon, goal, seeded(seed), method=method)
     return ErrorProbability(
         found.log_prob,
         found.stderr,

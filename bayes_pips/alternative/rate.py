@@ -21,8 +21,9 @@ from bayes_pips.alternative.probability import prepare
 from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number
 from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.conjugate import ConjugatePrior, read_prior
+from bayes_pips.inference.conjugate import ConjugatePrior
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
@@ -63,7 +64,7 @@ class LowerBound:
             reason = (
                 "with epsilon > 0 another policy may be easier to certify"
                 if self.epsilon
-                else "the policy is also tested at states that it never reaches"
+                else "the policy is also tested at states that it never reaches, or the prior may rule out some alternatives"
             )
             warnings.warn(f"This is not a lower bound on episodes: {reason}.", stacklevel=2)
         return max(-math.log(2.4 * delta), 0) / self.gamma
@@ -79,6 +80,7 @@ def lower_bound(
     prior: Prior | None = None,
     epsilon: float = 0.0,
     policy: ArrayLike | None = None,
+    likelihood: str = "gaussian",
     tolerance: float | None = None,
 ) -> LowerBound:
     """Γ_M, against alternatives with the prior's shared stages, support, reward range and known rewards.
@@ -87,7 +89,7 @@ def lower_bound(
     relative width: by default 0.1%, relaxed to at most 10% where that converges slowly.
     """
     width = None if tolerance is None else number("tolerance", tolerance, positive=True)
-    return optimal_rate(mdp, read_prior(prior, mdp.problem), number("epsilon", epsilon), policy, width)
+    return optimal_rate(mdp, read_model(prior, mdp.problem, likelihood), number("epsilon", epsilon), policy, width)
 
 
 def setting_of(mdp: MDP, prior: ConjugatePrior, epsilon: float, policy: np.ndarray) -> str:
@@ -101,15 +103,28 @@ def setting_of(mdp: MDP, prior: ConjugatePrior, epsilon: float, policy: np.ndarr
         epsilon,
         np.where(reach, policy, 0),
     )
-    parts += (prior.concentration > 0, prior.reward_low, prior.reward_high, prior.payoffs is None)
+    parts += (
+        prior.concentration > 0,
+        prior.reward_low,
+        prior.reward_high,
+        prior.payoffs is None,
+        prior.successes is None,
+    )
     return sha256(b"".join((np.asarray(part, np.float32) + 0).tobytes() for part in parts)).hexdigest()[:16]
 
 
 @in_float64
 def optimal_rate(
-    mdp: MDP, prior: ConjugatePrior, epsilon: float, policy: ArrayLike | None, tolerance: float | None = None
+    mdp: MDP, model: Model, epsilon: float, policy: ArrayLike | None, tolerance: float | None = None
 ) -> LowerBound:
-    prior.require_covering(mdp)
+    prior = model.cells
+    model.require_covering(mdp)
+    if not model.fills_outline:
+        warnings.warn(
+            "This is Γ_M against every MDP with the prior's support, stages and reward range. If the prior rules "
+            "some of those out, its own optimal rate is higher.",
+            stacklevel=4,
+        )
     prior.require_matching_stages(mdp)
     knowledge = Knowledge.before_data(prior, mdp.problem, mdp.likelihood_std)
     actions = target_policy(mdp, knowledge, policy, epsilon)
@@ -129,7 +144,7 @@ def optimal_rate(
         alternative=None if adversary.hardest is None else knowledge.labelled(adversary.hardest, mdp.problem),
         policy=actions,
         epsilon=epsilon,
-        bounds_episodes=epsilon == 0 and not (adversary.tested & ~reached).any(),
+        bounds_episodes=epsilon == 0 and model.fills_outline and not (adversary.tested & ~reached).any(),
         setting=setting_of(mdp, prior, epsilon, actions),
     )
 

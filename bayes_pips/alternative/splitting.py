@@ -12,8 +12,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.tilting import variances
-from bayes_pips.alternative.weights import Estimate, systematic_resample
+from bayes_pips.alternative.weights import Estimate
 from bayes_pips.inference.belief import Belief, Point
+from bayes_pips.inference.resampling import systematic_resample
 from bayes_pips.inference.samplers import random_key, uniform_pair
 from bayes_pips.precision import compiled
 

@@ -9,8 +9,8 @@ from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.probability import prepare
 from bayes_pips.checks import number
 from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.conjugate import read_prior
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.model import read_model
 from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
@@ -56,7 +56,7 @@ def target_policy(
 
 
 @in_float64
-def require_answerable(mdp: MDP, prior: Prior | None, epsilon: float) -> None:
+def require_answerable(mdp: MDP, prior: Prior | None, likelihood: str, epsilon: float) -> None:
     """Raise now the error that `contraction` would raise only after the runs."""
-    knowledge = Knowledge.before_data(read_prior(prior, mdp.problem), mdp.problem, mdp.likelihood_std)
+    knowledge = read_model(prior, mdp.problem, likelihood).knowledge(mdp.likelihood_std)
     target_policy(mdp, knowledge, None, number("epsilon", epsilon))

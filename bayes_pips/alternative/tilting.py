@@ -87,8 +87,9 @@ def tilt_along(belief: Belief, gradient: Parameters, strength: Array, tolerance:
     """Tilt by λ·gradient. Also gives gradient·mean, and its derivative in λ."""
     concentration = belief.concentration
     possible = concentration > 0
-    top = jnp.where(possible, gradient.transitions, -jnp.inf).max(-1, keepdims=True)
-    behind = jnp.where(possible, top - gradient.transitions, 0)
+    row_gradient, reward_gradient = belief.slopes(gradient)
+    top = jnp.where(possible, row_gradient, -jnp.inf).max(-1, keepdims=True)
+    behind = jnp.where(possible, top - row_gradient, 0)
     denominators = _row_denominators(concentration, strength * behind, tolerance)
     rows = concentration / denominators
     mass, total = rows.sum(-1, keepdims=True), concentration.sum(-1, keepdims=True)
@@ -96,12 +97,11 @@ def tilt_along(belief: Belief, gradient: Parameters, strength: Array, tolerance:
     rates = jnp.where(possible, jnp.maximum(denominators * mass / total, 1e-15), 1)
     response = rows / denominators
     centre = (response * behind).sum(-1, keepdims=True) / response.sum(-1, keepdims=True)
-    reward_gradient = gradient.rewards * belief.width
     units, spread = belief.rewards.tilted(strength * reward_gradient).rough_moments()
     tilted = Tilted(
         strength, belief.join(1 - rates, strength * reward_gradient), belief.join(rows * total / mass, units)
     )
-    height = dot(gradient, Parameters(rows / mass, belief.low + belief.width * units))
+    height = dot(gradient, belief.assemble(rows, units))
     return tilted, height, (response * (behind - centre) ** 2).sum() + (spread * reward_gradient**2).sum()
 
 
@@ -129,5 +129,6 @@ def tilt_to(belief: Belief, gradient: Parameters, target: Array, guess: Array, s
 
 def greatest_height(belief: Belief, gradient: Parameters) -> Float[Array, ""]:
     """The supremum of gradient·parameters over the belief's support."""
-    rows = jnp.where(belief.concentration > 0, gradient.transitions, -jnp.inf).max(-1)
-    return rows.sum() + (gradient.rewards * (belief.low + belief.width * (gradient.rewards > 0))).sum()
+    rows, units = belief.slopes(gradient)
+    best_rows = jnp.where(belief.concentration > 0, rows, -jnp.inf).max(-1)
+    return best_rows.sum() + jnp.maximum(units, 0).sum() + (gradient.rewards * belief.low).sum()

@@ -1,10 +1,13 @@
 """Weighted draws given Alt: what they estimate, and how far that can be trusted."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
 from scipy.special import logsumexp
+
+from bayes_pips.inference.resampling import effective_size
 
 # Above this Pareto k the weights' tail is too heavy for their mean to settle (Vehtari et al., 2024).
 MAX_PARETO_K = 0.7
@@ -24,15 +27,11 @@ class Estimate:
     doubt: str = ""
     points: Float[np.ndarray, "draw coordinate"] | None = None
     log_weights: Float[np.ndarray, "draw"] | None = None
+    # Turns points into site values. None means that they are points of the conjugate belief.
+    decode: Callable[[np.ndarray], dict[str, np.ndarray]] | None = None
 
     def without_draws(self) -> "Estimate":
-        return replace(self, points=None, log_weights=None)
-
-
-def effective_size(log_weights: np.ndarray) -> float:
-    if not np.isfinite(log_weights).any():
-        return 0.0
-    return float(np.exp(2 * logsumexp(log_weights) - logsumexp(2 * log_weights)))
+        return replace(self, points=None, log_weights=None, decode=None)
 
 
 def pareto_k(log_weights: np.ndarray) -> float:
@@ -85,23 +84,24 @@ class Reservoir:
         return points, np.array([max(entry[1], self._cutoff) for entry in self._kept])
 
     def estimate(self, method: str, doubt: str = "") -> Estimate:
-        log_weights = self.log_weights
-        ess, shape = effective_size(log_weights), pareto_k(log_weights)
-        if ess == 0:
-            return Estimate(np.nan, np.nan, method, self.draws, 0.0, doubt="no draw fell in the alternative set")
-        largest_share = np.exp(log_weights.max() - logsumexp(log_weights))
-        # A sample's own variance runs low, and is 0 if every draw is a hit, so its heaviest draw counts twice.
-        stderr = np.sqrt(max(1 / ess - 1 / self.draws, 0) + largest_share**2)
-        if ess < MIN_EFFECTIVE_DRAWS:
-            doubt = f"the weights' effective sample size is only {ess:.0f}"
-        # Nearly equal weights can show a large k, though no draw has any sway.
-        elif shape > MAX_PARETO_K and largest_share > 0.02:
-            doubt = f"the weights have a heavy tail (Pareto k = {shape:.2f})"
-        log_prob = min(float(logsumexp(log_weights) - np.log(self.draws)), 0.0)
-        return Estimate(log_prob, float(stderr), method, self.draws, ess, shape, doubt, *self.sample())
+        points, log_weights = self.sample()
+        result = judge_weights(self.log_weights, method, doubt)
+        return replace(result, points=points, log_weights=log_weights) if result.ess else result
 
 
-def systematic_resample(shares: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
-    """Indices in which each draw appears count × share times, rounded at random."""
-    thresholds = np.cumsum(shares)
-    return np.searchsorted(thresholds, (np.arange(count) + generator.random()) / count * thresholds[-1])
+def judge_weights(log_weights: np.ndarray, method: str, doubt: str = "") -> Estimate:
+    """The mean of independent weights, with its error and the verdict."""
+    draws, ess, shape = len(log_weights), effective_size(log_weights), pareto_k(log_weights)
+    if ess == 0:
+        return Estimate(np.nan, np.nan, method, draws, 0.0, doubt="no draw fell in the alternative set")
+    largest_share = np.exp(log_weights.max() - logsumexp(log_weights))
+    # A sample's own variance runs low, and is 0 if every draw is a hit, so its heaviest draw counts twice.
+    stderr = np.sqrt(max(1 / ess - 1 / draws, 0) + largest_share**2)
+    if ess < MIN_EFFECTIVE_DRAWS:
+        doubt = f"the weights' effective sample size is only {ess:.0f}"
+    # Nearly equal weights can show a large k, though no draw has any sway.
+    elif shape > MAX_PARETO_K and largest_share > 0.02:
+        doubt = f"the weights have a heavy tail (Pareto k = {shape:.2f})"
+    return Estimate(
+        min(float(logsumexp(log_weights) - np.log(draws)), 0.0), float(stderr), method, draws, ess, shape, doubt
+    )

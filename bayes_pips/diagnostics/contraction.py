@@ -1,6 +1,7 @@
 """Contraction curves: how fast the posterior probability of an error falls along each run."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,17 @@ from bayes_pips.experiments.records import (
     RUN,
     mdp_of,
     mdp_variables,
-    prior_of,
-    prior_variables,
+    model_of,
+    model_variables,
     stored,
 )
-from bayes_pips.inference.conjugate import read_prior
-from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.inference.posterior import describe
+from bayes_pips.inference.model import Model, describe, read_model
+from bayes_pips.inference.posterior import Posterior
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.results import stamp
+from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.solution import solve
+from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.parallel import Advance, run_jobs
 from bayes_pips.precision import in_float64
 
@@ -41,7 +43,8 @@ def with_run_dims(results: xr.Dataset) -> xr.Dataset:
 def contraction(
     runs: xr.Dataset,
     *,
-    prior: Prior | None = None,
+    prior: Prior | Mapping[str, Prior] | None = None,
+    likelihood: str | None = None,
     epsilon: float = 0.0,
     policy: ArrayLike | None = None,
     target_stderr: float = 0.1,
@@ -51,31 +54,29 @@ def contraction(
 ) -> xr.Dataset:
     """log Pr(`policy` is not ε-optimal) at each checkpoint of `simulate`'s runs, and `rate` = −log Pr / t.
 
-    `policy` defaults to the true optimal one, and `prior` to each agent's own. With ε = 0 the policy is tested
-    wherever any policy can reach in the true MDP, visited or not.
+    `policy` defaults to the true optimal one, and `prior` and `likelihood` to each agent's own. `prior` may be a
+    dict by agent name. With ε = 0 the policy is tested wherever any policy can reach in the true MDP, visited or not.
     """
     mdp, epsilon = mdp_of(runs), number("epsilon", epsilon)
     if "transition_counts" not in runs:
         raise ValueError("contraction takes the runs from simulate, with their transition_counts.")
     goal, seed = Goal(number("target_stderr", target_stderr, positive=True)), whole_number("seed", seed, 0)
     runs, problem = with_run_dims(runs), mdp.problem
-    agents = range(runs.sizes["agent"])
-    priors = [prior_of(runs.isel(agent=agent)) if prior is None else read_prior(prior, problem) for agent in agents]
-    knowledge = []
-    for conjugate in priors:
-        conjugate.require_covering(mdp)
-        knowledge.append(Knowledge.before_data(conjugate, problem, mdp.likelihood_std))
-        actions = target_policy(mdp, knowledge[-1], policy, epsilon)
+    models = [_model_for(runs.isel(agent=index), problem, prior, likelihood) for index in range(runs.sizes["agent"])]
+    for model in models:
+        model.require_covering(mdp)
+        actions = target_policy(mdp, model.knowledge(mdp.likelihood_std), policy, epsilon)
 
     counts = runs["transition_counts"].transpose(*RUN, *ROW).to_numpy()
-    means = runs["reward_means"].transpose(*RUN, *CELL).to_numpy()
+    means, squares = (runs[name].transpose(*RUN, *CELL).to_numpy() for name in ("reward_means", "reward_squares"))
     seeds, episodes, reachable = runs["seed"].to_numpy(), runs["episode"].to_numpy(), solve(mdp).reachable
     found: Any = np.empty(counts.shape[:3], object)
 
     def work(index: tuple[int, ...], advance: Advance) -> None:
         generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
-        data = knowledge[index[0]].given(counts[index], means[index])
-        found[index] = estimate(data, 1.0, actions, epsilon, goal, generator, known=reachable)[0].without_draws()
+        statistics = Statistics(counts[index], means[index], squares[index], problem)
+        posterior = Posterior(statistics, models[index[0]], mdp.likelihood_std, seed=seed)
+        found[index] = estimate(posterior, actions, epsilon, goal, generator, known=reachable)[0].without_draws()
         advance(1)
 
     # The last checkpoints come first: they need the slowest code, which then compiles beside the rest.
@@ -100,15 +101,32 @@ def contraction(
             "agent_settings": settings.isel({dim: 0 for dim in RUN[1:] if dim in settings.dims}, drop=True),
         }
         | mdp_variables(mdp)
-        | prior_variables(priors, mdp),
+        | model_variables(models),
         {**{dim: runs[dim].to_numpy() for dim in RUN}, **problem.coords},
         stamp("contraction")
         | {
-            "prior": "each agent's own" if prior is None else describe(prior),
+            "prior": "each agent's own" if prior is None or isinstance(prior, Mapping) else describe(prior),
             "seed": seed,
             "target_stderr": goal.stderr,
         },
     )
+
+
+def _model_for(
+    one_agent: xr.Dataset, problem: Problem, prior: Prior | Mapping[str, Prior] | None, likelihood: str | None
+) -> Model:
+    name, own = str(one_agent["agent"].item()), model_of(one_agent, problem)
+    given = prior.get(name) if isinstance(prior, Mapping) else prior
+    if given is not None:
+        return read_model(given, problem, likelihood or own.problem.likelihood)
+    if likelihood not in (None, own.problem.likelihood):
+        raise ValueError("To change the likelihood, pass prior= as well.")
+    if own.method != "conjugate" and own.prior is None:
+        raise ValueError(
+            f"The prior of {name!r} is not conjugate, so a saved file could not hold it. "
+            f"Pass it again, as prior={{{name!r}: ...}}."
+        )
+    return own
 
 
 def optimal_rates(curve: xr.Dataset, given: LowerBound | None = None) -> list[tuple[LowerBound, list[str]]]:
@@ -117,8 +135,8 @@ def optimal_rates(curve: xr.Dataset, given: LowerBound | None = None) -> list[tu
     epsilon, policy = float(stored(curve, "epsilon")), stored(curve, "policy")
     groups: dict[str, tuple[Any, list[str]]] = {}
     for index, name in enumerate(curve["agent"].to_numpy()):
-        prior = prior_of(curve.isel(agent=index))
-        groups.setdefault(setting_of(mdp, prior, epsilon, policy), (prior, []))[1].append(str(name))
+        model = model_of(curve.isel(agent=index), mdp.problem)
+        groups.setdefault(setting_of(mdp, model.cells, epsilon, policy), (model, []))[1].append(str(name))
     if given is not None and given.setting not in groups:
         raise ValueError(
             "This bound is for another MDP, epsilon, policy or prior than the curve, so it is not the curve's "
@@ -126,8 +144,8 @@ def optimal_rates(curve: xr.Dataset, given: LowerBound | None = None) -> list[tu
         )
     return [
         (
-            given if given is not None and given.setting == setting else optimal_rate(mdp, prior, epsilon, policy),
+            given if given is not None and given.setting == setting else optimal_rate(mdp, model, epsilon, policy),
             names,
         )
-        for setting, (prior, names) in groups.items()
+        for setting, (model, names) in groups.items()
     ]

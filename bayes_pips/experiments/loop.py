@@ -5,7 +5,6 @@ does not depend on its batch, on its checkpoints or on where it was paused.
 """
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.inference.knowledge import Knowledge, Tally
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.rollout import Simulator, rollout
 from bayes_pips.parallel import Advance
@@ -35,20 +34,19 @@ def _play(
     state: Any,
     knowledge: Knowledge,
     simulator: Simulator,
-    keys: tuple[PRNGKeyArray, PRNGKeyArray],
+    keys: tuple[PRNGKeyArray, ...],
     done: int,
     last: int,
 ) -> tuple[Any, Knowledge, Array, dict[str, Array]]:
-    def play_one(episode: Array, carry: tuple[Any, Tally]) -> tuple[Any, Tally]:
-        state, known = carry[0], replace(knowledge, tally=carry[1])
-        agent_key, world_key = (jax.random.fold_in(key, episode) for key in keys)
+    def play_one(episode: Array, carry: tuple[Any, Knowledge]) -> tuple[Any, Knowledge]:
+        posterior_key, agent_key, world_key = (jax.random.fold_in(key, episode) for key in keys)
+        state, known = carry[0], carry[1].refreshed(posterior_key, episode.astype(float))
         policy, state = agent.propose(state, known, episode.astype(float), agent_key)
         played = rollout(world_key, simulator, policy)
         known = known.observe(played)
-        return agent.update(state, known, played), known.tally
+        return agent.update(state, known, played), known
 
-    state, tally = jax.lax.fori_loop(done + 1, last + 1, play_one, (state, knowledge.tally))
-    knowledge = replace(knowledge, tally=tally)
+    state, knowledge = jax.lax.fori_loop(done + 1, last + 1, play_one, (state, knowledge))
     return state, knowledge, agent.recommend(state, knowledge), agent.report(state)
 
 
@@ -61,7 +59,8 @@ class Run:
     def __init__(self, agent: Agent, knowledge: Knowledge, simulator: Simulator, seed: int) -> None:
         self.agent, self.knowledge, self.state, self.episodes = agent, knowledge, _init(agent, knowledge), 0
         generator = seeded(seed)
-        self._simulator, self._keys = simulator, (random_key(generator), random_key(generator, wide=True))
+        agent_key, world_key = random_key(generator), random_key(generator, wide=True)
+        self._simulator, self._keys = simulator, (random_key(generator), agent_key, world_key)
         self._stretch = 64
 
     def play_until(self, episodes: int, advance: Advance) -> None:

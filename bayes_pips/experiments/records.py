@@ -1,20 +1,28 @@
 """The configuration inside a result: its MDP and its priors, as plain variables that NetCDF can hold."""
 
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import xarray as xr
 
 from bayes_pips.inference.conjugate import ConjugatePrior
+from bayes_pips.inference.model import Model
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.outcomes import Outcomes
+from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
 
 CELL = ("stage", "state", "action")
 ROW = (*CELL, "next_state")
 RUN = ("agent", "seed", "episode")
-_PRIOR_FIELDS = {"concentration": ROW, "reward_low": CELL, "reward_high": CELL, "payoffs": ROW}
+_PRIOR_FIELDS = {
+    part.name: ROW if part.name in ("concentration", "payoffs") else CELL for part in fields(ConjugatePrior)
+}
+# A prior that is not conjugate is code, which a result cannot hold. Results made in this process find it here.
+_LIVE_MODELS: dict[str, Model] = {}
 # Arrays say more about transitions of probability 0 than the outcomes do.
 _MDP_TABLES = ("continuation", "transition_rewards")
 
@@ -71,28 +79,38 @@ def mdp_of(results: xr.Dataset) -> MDP:
     return mdp
 
 
-def prior_variables(priors: Sequence[ConjugatePrior], mdp: MDP) -> dict[str, Any]:
-    """Each agent's prior. `_stages` is the length of a table's own stage axis: 1 if shared, 0 if absent."""
-    variables: dict[str, Any] = {}
+def model_variables(models: Sequence[Model]) -> dict[str, Any]:
+    """Each agent's prior, or its outline. `_stages` is the length of a table's stage axis: 1 if shared, 0 if absent."""
+    problem, tokens = models[0].problem, ["" if model.method == "conjugate" else uuid4().hex for model in models]
+    _LIVE_MODELS.update((token, model) for token, model in zip(tokens, models, strict=True) if token)
+    variables: dict[str, Any] = {
+        "prior_method": ("agent", [model.method for model in models]),
+        "prior_likelihood": ("agent", [model.problem.likelihood for model in models]),
+        "prior_fills_outline": ("agent", [model.fills_outline for model in models]),
+        "prior_token": ("agent", tokens),
+    }
     for name, dims in _PRIOR_FIELDS.items():
-        tables = [getattr(prior, name) for prior in priors]
-        shape = (*mdp.available.shape, mdp.states)[: len(dims)]
-        variables[f"prior_{name}_stages"] = (
-            "agent",
-            [0 if table is None else len(table) for table in tables],
-        )
+        tables = [getattr(model.cells, name) for model in models]
+        shape = (*problem.available.shape, problem.states)[: len(dims)]
+        variables[f"prior_{name}_stages"] = ("agent", [0 if table is None else len(table) for table in tables])
         if any(table is not None for table in tables):
             filled = [np.broadcast_to(0.0 if table is None else table, shape) for table in tables]
             variables[f"prior_{name}"] = (("agent", *dims), np.stack(filled))
     return variables
 
 
-def prior_of(one_agent: xr.Dataset) -> ConjugatePrior:
+def model_of(one_agent: xr.Dataset, problem: Problem) -> Model:
+    """An agent's model. A sampled one that another process made has only its outline, and no `prior`."""
+    method, likelihood, fills, token = (
+        np.asarray(stored(one_agent, f"prior_{name}")).item()
+        for name in ("method", "likelihood", "fills_outline", "token")
+    )
     lengths = {name: int(stored(one_agent, f"prior_{name}_stages")) for name in _PRIOR_FIELDS}
-    tables: Any = {
-        name: stored(one_agent, f"prior_{name}")[:length] if length else None for name, length in lengths.items()
-    }
-    return ConjugatePrior(**tables)
+    tables: Any = {name: stored(one_agent, f"prior_{name}")[:length] for name, length in lengths.items() if length}
+    without_code: Any = None
+    return _LIVE_MODELS.get(token) or Model(
+        without_code, replace(problem, likelihood=likelihood), method, ConjugatePrior(**tables), fills
+    )
 
 
 def statistics_of(run: xr.Dataset) -> Statistics:

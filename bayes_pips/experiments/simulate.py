@@ -6,16 +6,15 @@ from itertools import product
 from numbers import Integral
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.checks import require_memory, whole_number
 from bayes_pips.experiments.loop import Run
-from bayes_pips.experiments.records import CELL, ROW, RUN, mdp_variables, prior_variables
-from bayes_pips.inference.conjugate import read_prior
-from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.experiments.records import CELL, ROW, RUN, mdp_variables, model_variables
+from bayes_pips.inference.model import read_model
+from bayes_pips.inference.online import starting_knowledge
 from bayes_pips.io.results import stamp
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.rollout import Simulator
@@ -107,10 +106,10 @@ def simulate(
     """
     named, seeds, times = plan_runs(mdp, agents, episodes, seeds, checkpoints, workers)
     problem, shape = mdp.problem, (len(named), len(seeds), len(times))
-    priors = [read_prior(agent.prior, problem) for agent in named.values()]
-    for prior in priors:
-        prior.require_covering(mdp)
-    knowledge = [jax.device_put(Knowledge.before_data(prior, problem, mdp.likelihood_std)) for prior in priors]
+    models = [read_model(agent.prior, problem, agent.likelihood) for agent in named.values()]
+    for model in models:
+        model.require_covering(mdp)
+    knowledge = [starting_knowledge(model, mdp.likelihood_std) for model in models]
     simulator, recorder = Simulator.of(mdp), _Recorder(mdp, shape)
 
     def work(job: tuple[int, int], advance: Advance) -> None:
@@ -124,7 +123,7 @@ def simulate(
     run_jobs(work, jobs, total=len(jobs) * episodes, unit="episodes", progress=progress, workers=workers)
     settings = {"agent_settings": ("agent", [repr(agent) for agent in named.values()])}
     runs = xr.Dataset(
-        recorder.variables() | settings | mdp_variables(mdp) | prior_variables(priors, mdp),
+        recorder.variables() | settings | mdp_variables(mdp) | model_variables(models),
         {"agent": list(named), "seed": list(seeds), "episode": times, **problem.coords},
         stamp("runs"),
     )

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayes_pips.inference.distributions import log_beta
 from bayes_pips.inference.samplers import gamma_rows
 from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.planning import Parameters
@@ -20,13 +20,23 @@ Point = Float[Array, "coordinate"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Belief:
-    """A mean reward is `low + width·x`, with x drawn from `rewards`. A known one has width 0."""
+    """A mean reward is `low + width·x`, with x drawn from `rewards`. A known one has width 0.
+
+    With Bernoulli rewards x is a beta variate, which is a Dirichlet row of two outcomes. The last `coin_stages`
+    of `concentration` then hold those rows, and `rewards` is unused. `outcomes` is the transitions' own width.
+    """
 
     concentration: Float[Array, "#stage state action outcome"]
     rewards: UnitNormal
     low: Float[Array, "#stage state action"]
     width: Float[Array, "#stage state action"]
     fractional: bool = field(metadata={"static": True})
+    coin_stages: int = field(default=0, metadata={"static": True})
+    outcomes: int = field(default=0, metadata={"static": True})
+
+    def with_coins(self, coins: Float[Array, "#stage state action 2"]) -> "Belief":
+        rows = _stacked(self.concentration, coins)
+        return replace(self, concentration=rows, coin_stages=len(coins), outcomes=self.concentration.shape[-1])
 
     @property
     def size(self) -> int:
@@ -41,7 +51,17 @@ class Belief:
         return jnp.concatenate([gammas.ravel(), units.ravel()])
 
     def assemble(self, gammas: Array, units: Array) -> Parameters:
-        return Parameters(gammas * (1 / gammas.sum(-1, keepdims=True)), self.low + self.width * units)
+        rows = gammas * (1 / gammas.sum(-1, keepdims=True))
+        if self.coin_stages:
+            rows, units = rows[: -self.coin_stages, ..., : self.outcomes], rows[-self.coin_stages :, ..., 0]
+        return Parameters(rows, self.low + self.width * units)
+
+    def slopes(self, gradient: Parameters) -> tuple[Array, Array]:
+        """A gradient in the parameters, as gradients in the normalised rows and in the unit rewards."""
+        units = gradient.rewards * self.width
+        if self.coin_stages:
+            return _stacked(gradient.transitions, units[..., None]), jnp.zeros_like(units)
+        return gradient.transitions, units
 
     def parameters(self, point: Point) -> Parameters:
         return self.assemble(*self.split(point))
@@ -60,11 +80,15 @@ class Belief:
 
     def log_mass(self) -> Float[Array, ""]:
         """The log normaliser: each row's multivariate beta function, and each reward's mass."""
-        rows = gammaln(jnp.where(self.concentration > 0, self.concentration, 1)).sum()
-        return rows - gammaln(self.concentration.sum(-1)).sum() + self.rewards.log_mass().sum()
+        return log_beta(self.concentration).sum() + self.rewards.log_mass().sum()
 
     def with_rewards(self, rewards: UnitNormal) -> "Belief":
         return replace(self, rewards=rewards)
 
     def astype(self, dtype: Any) -> "Belief":
         return jax.tree.map(lambda array: array.astype(dtype), self)
+
+
+def _stacked(rows: Array, coins: Array) -> Array:
+    width = max(rows.shape[-1], 2)
+    return jnp.concatenate([jnp.pad(part, [(0, 0)] * 3 + [(0, width - part.shape[-1])]) for part in (rows, coins)])

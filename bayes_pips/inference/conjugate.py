@@ -4,37 +4,39 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
-from numpyro import handlers
+from numpyro.distributions.transforms import AffineTransform
 
-from bayes_pips.checks import require_memory
 from bayes_pips.inference.distributions import SparseDirichlet
-from bayes_pips.inference.priors import Prior, paper
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
-from bayes_pips.precision import in_float64
+from bayes_pips.mdp.statistics import Statistics
 
-_CLOSED_FORM = (
-    "The prior must have a Dirichlet site 'transitions', a Uniform or deterministic site 'rewards', "
-    "and nothing that couples them."
-)
+# A sample mean this many standard errors outside the prior's range contradicts the prior.
+_CONTRADICTION = 6
+# An unbounded normal prior is cut this many standard deviations out, where its density has fallen by e^-800.
+_NORMAL_REACH = 40
 
 
 @dataclass(frozen=True, eq=False)
 class ConjugatePrior:
-    """Dirichlet rows, and mean rewards uniform between `reward_low` and `reward_high`.
+    """Dirichlet rows, and mean rewards between `reward_low` and `reward_high`.
 
-    A stage axis of length 1 means that the stages share those parameters. A known reward has equal ends.
-    `payoffs` are known rewards that come with the transition.
+    Those are uniform, or normal with `reward_mean` and `reward_precision`, or for Bernoulli rewards beta with
+    `successes` and `failures`. A known reward has equal ends, and `payoffs` are known rewards that come with the
+    transition. A stage axis of length 1 means that the stages share those parameters.
     """
 
     concentration: Float[np.ndarray, "#stage state action state"]
     reward_low: Float[np.ndarray, "#stage state action"]
     reward_high: Float[np.ndarray, "#stage state action"]
-    payoffs: Float[np.ndarray, "#stage state action state"] | None
+    payoffs: Float[np.ndarray, "#stage state action state"] | None = None
+    reward_mean: Float[np.ndarray, "#stage state action"] | None = None
+    reward_precision: Float[np.ndarray, "#stage state action"] | None = None
+    successes: Float[np.ndarray, "#stage state action"] | None = None
+    failures: Float[np.ndarray, "#stage state action"] | None = None
 
     @property
     def knows_rewards(self) -> bool:
@@ -79,84 +81,94 @@ class ConjugatePrior:
                     f"{mdp.labels.first(differs)}. Use a prior without shared stages."
                 )
 
+    def require_plausible_means(self, statistics: Statistics, reward_std: float) -> None:
+        visits = statistics.visits
+        sums = visits * statistics.reward_means
+        if self.payoffs is not None:
+            sums = sums - np.einsum("...i,...i", statistics.transition_counts, self.payoffs)
+        if len(self.reward_low) == 1:
+            visits, sums = visits.sum(0, keepdims=True), sums.sum(0, keepdims=True)
+        excess = np.maximum(visits * self.reward_low - sums, sums - visits * self.reward_high)
+        outside = excess > _CONTRADICTION * reward_std * np.sqrt(visits)
+        if outside.any():
+            cell = tuple(np.argwhere(outside)[0])
+            fault = (
+                "from the prior's known reward. Correct known_rewards"
+                if self.knows_rewards
+                else f"outside the prior's range [{self.reward_low[cell]:g}, {self.reward_high[cell]:g}]. "
+                "Pass a reward_range that covers it"
+            )
+            raise ValueError(
+                f"The mean reward at {statistics.problem.labels.first(outside)} is "
+                f"{excess[cell] / reward_std / np.sqrt(visits[cell]):.1f} standard errors {fault}."
+            )
 
-@in_float64
-def read_prior(prior: Prior | None, problem: Problem) -> ConjugatePrior:
-    """The parameters of a conjugate model. Any other model is refused, with the reason."""
-    if prior is not None and not callable(prior):
-        raise ValueError(f"prior must be a NumPyro model, such as priors.paper(), not {prior!r}.")
-    if prior is paper:
-        raise ValueError("prior must be priors.paper(), with the parentheses.")
-    rows = (problem.states, problem.actions, problem.states)
-    require_memory(
-        40.0 * problem.horizon * np.prod(rows, dtype=float),
-        f"A posterior over {problem.states:,} states, {problem.actions:,} actions and {problem.horizon:,} stages",
-        "Shorten the horizon, or merge states.",
-    )
-    sites = _independent_sites(prior or paper(), problem)
-    law, shape = sites["transitions"]
-    if not isinstance(law, dist.Dirichlet | SparseDirichlet):
-        raise ValueError(f"The site 'transitions' is not a Dirichlet. {_CLOSED_FORM}")
-    concentration = _staged("transitions", law.concentration, shape, rows, problem)
-    if (concentration < 0).any() or not concentration.any(-1).all():
-        raise ValueError("The site 'transitions' needs a positive concentration in each row, and none negative.")
 
-    law, shape = sites["rewards"]
+Site = dict[str, Any]
+
+
+def law_of(site: Site) -> Any:
+    """A site's distribution without the wrappers that only change its shape, or its value if deterministic."""
+    law = site["fn"] if site["type"] == "sample" else site["value"]
+    while isinstance(law, dist.Independent | dist.ExpandedDistribution):
+        law = law.base_dist
+    return law
+
+
+def is_constant(value: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def conjugate_cells(sites: dict[str, Site], problem: Problem, xp: Any = np) -> ConjugatePrior | None:
+    """The two sites' parameters, or None if their families are not conjugate to the likelihood."""
+
+    def table(name: str, values: Any) -> Any:
+        shape = np.shape(sites[name]["value"])
+        staged = len(shape) == 4 or (name == "rewards" and len(shape) == 3)
+        return xp.broadcast_to(xp.asarray(values, dtype=float), shape if staged else (1, *shape))
+
+    rows, law = law_of(sites["transitions"]), law_of(sites["rewards"])
+    if not isinstance(rows, dist.Dirichlet | SparseDirichlet):
+        return None
+    concentration = table("transitions", rows.concentration)
+    if np.ndim(sites["rewards"]["value"]) == 4:
+        nothing = np.zeros((1, problem.states, problem.actions))
+        return ConjugatePrior(concentration, nothing, nothing, table("rewards", law))
+    described = _reward_fields(law, problem)
+    if described is None:
+        return None
+    return ConjugatePrior(concentration, **{name: table("rewards", part) for name, part in described.items()})
+
+
+def _reward_fields(law: Any, problem: Problem) -> dict[str, Any] | None:
+    if not isinstance(law, dist.Distribution):
+        return {"reward_low": law, "reward_high": law}
+    if problem.likelihood == "bernoulli":
+        ends = dict(zip(("reward_low", "reward_high"), problem.reward_range, strict=True))
+        if isinstance(law, dist.Uniform) and _spans(law.low, law.high, problem):
+            return ends | {"successes": 1, "failures": 1}
+        low, high = 0, 1
+        if type(law) is dist.TransformedDistribution and [type(step) for step in law.transforms] == [AffineTransform]:
+            affine: Any = law.transforms[0]
+            low, high, law = affine.loc, affine.loc + affine.scale, law_of({"type": "sample", "fn": law.base_dist})
+        if isinstance(law, dist.Beta) and _spans(low, high, problem):
+            return ends | {"successes": law.concentration1, "failures": law.concentration0}
+        return None
     if isinstance(law, dist.Uniform):
-        low, high = (_staged("rewards", end, shape, rows[:2], problem) for end in (law.low, law.high))
-        return ConjugatePrior(concentration, low, high, None)
-    if isinstance(law, dist.Distribution):
-        raise ValueError(f"The site 'rewards' is a {type(law).__name__}. {_CLOSED_FORM}")
-    if len(shape) == 4:
-        nothing = np.zeros((1, *rows[:2]))
-        return ConjugatePrior(concentration, nothing, nothing, _staged("rewards", law, shape, rows, problem))
-    known = _staged("rewards", law, shape, rows[:2], problem)
-    return ConjugatePrior(concentration, known, known, None)
+        return {"reward_low": law.low, "reward_high": law.high}
+    truncated = (dist.TwoSidedTruncatedDistribution, dist.LeftTruncatedDistribution, dist.RightTruncatedDistribution)
+    normal = law.base_dist if isinstance(law, truncated) else law
+    if type(normal) is not dist.Normal:
+        return None
+    reach = _NORMAL_REACH * normal.scale
+    low, high = getattr(law, "low", None), getattr(law, "high", None)
+    return {
+        "reward_low": normal.loc - reach - (0 if high is None else abs(high - normal.loc)) if low is None else low,
+        "reward_high": normal.loc + reach + (0 if low is None else abs(low - normal.loc)) if high is None else high,
+        "reward_mean": normal.loc,
+        "reward_precision": normal.scale**-2.0,
+    }
 
 
-def _independent_sites(prior: Prior, problem: Problem) -> dict[str, tuple[Any, tuple[int, ...]]]:
-    """Each site's distribution, or its value if deterministic, with its shape.
-
-    Sampled values are replaced by tracers, so that whatever depends on one is a tracer too.
-    """
-    found = {}
-
-    def run(zero: jax.Array) -> None:
-        def traced_value(site: dict[str, Any]) -> Any:
-            if site["type"] != "sample" or site["is_observed"]:
-                return None
-            shape = site["fn"].shape(site["kwargs"]["sample_shape"])
-            return zero + np.broadcast_to(0.0, shape)
-
-        sites = handlers.trace(handlers.substitute(prior, substitute_fn=traced_value)).get_trace(problem)
-        for name in ("transitions", "rewards"):
-            if name not in sites:
-                raise ValueError(f"The prior has no site '{name}'. Its sites are {list(sites)}.")
-        for name, site in sites.items():
-            if name not in ("transitions", "rewards"):
-                if site["type"] in ("sample", "param"):
-                    raise ValueError(f"The prior has another site, '{name}'. {_CLOSED_FORM}")
-                continue
-            law = site["fn"] if site["type"] == "sample" else site["value"]
-            while isinstance(law, dist.Independent | dist.ExpandedDistribution):
-                law = law.base_dist
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(law)):
-                raise ValueError(f"The site '{name}' depends on another site. {_CLOSED_FORM}")
-            if site["type"] == "sample" and (site["is_observed"] or site["scale"] is not None):
-                raise ValueError(f"The site '{name}' is observed or scaled. {_CLOSED_FORM}")
-            found[name] = (law, np.shape(site["value"]))
-
-    jax.vmap(run)(jnp.zeros(1))
-    return found
-
-
-def _staged(name: str, values: Any, shape: tuple[int, ...], stage: tuple[int, ...], problem: Problem) -> np.ndarray:
-    if shape not in (stage, (1, *stage), (problem.horizon, *stage)):
-        raise ValueError(
-            f"The site '{name}' has shape {shape}. It must be {(problem.horizon, *stage)}, "
-            f"or {stage} for parameters that the stages share."
-        )
-    array = np.asarray(values, dtype=float)
-    if not np.isfinite(array).all():
-        raise ValueError(f"The site '{name}' holds NaN or an infinite value.")
-    return np.broadcast_to(array, (1, *stage) if shape == stage else shape)
+def _spans(low: Any, high: Any, problem: Problem) -> bool:
+    return is_constant((low, high)) and all(map(np.allclose, (low, high), problem.reward_range))

@@ -30,13 +30,32 @@ class _Face(constraints.Constraint):
         return (self.allowed,), (("allowed",), {})
 
 
-class _SoftmaxOntoFace(Transform):
-    """Maps reals onto a face of the simplex, for NUTS.
+def _free(allowed: Array) -> Array:
+    """The allowed entries of each row but its last."""
+    return allowed & (jnp.cumsum(allowed, -1) < allowed.sum(-1, keepdims=True))
 
-    The density does not depend on the forbidden entries, nor on the allowed ones' common level. The
-    Jacobian term gives those a standard normal law, so that the sampler's target is proper.
+
+def break_sticks(logits: Array, allowed: Array) -> tuple[Array, Array]:
+    """Log probabilities on the `allowed` entries, and a log Jacobian for each row.
+
+    Under a Dirichlet the logits are independent, which suits a sampler with a diagonal metric. Those that the
+    row does not use get a standard normal law through the Jacobian, so that its target is proper.
     """
+    free = _free(allowed)
+    left = jnp.where(free, jax.nn.log_sigmoid(-logits), 0)
+    logs = jnp.where(free, jax.nn.log_sigmoid(logits), 0) + jnp.cumsum(left, -1) - left
+    jacobian = jnp.where(allowed, logs, 0) - jnp.where(free, 0, logits**2 / 2)
+    return jnp.where(allowed, logs, -jnp.inf), jacobian.sum(-1)
 
+
+def stick_logits(rows: Array, allowed: Array, unused: Array | float = 0.0) -> Array:
+    """The inverse of `break_sticks`."""
+    rows = jnp.where(allowed, jnp.maximum(rows, 1e-300), 0)
+    later = jnp.flip(jnp.cumsum(jnp.flip(rows, -1), -1), -1)
+    return jnp.where(_free(allowed), jnp.log(rows) - jnp.log(jnp.roll(later, -1, -1)), unused)
+
+
+class _OntoFace(Transform):
     domain = constraints.real_vector
 
     def __init__(self, allowed: Array) -> None:
@@ -47,20 +66,24 @@ class _SoftmaxOntoFace(Transform):
         return _Face(self.allowed)
 
     def __call__(self, x: Any) -> Any:
-        return jax.nn.softmax(x, where=self.allowed)
+        return jnp.exp(break_sticks(x, self.allowed)[0])
 
     def _inverse(self, y: Any) -> Any:
-        return jnp.log(jnp.where(self.allowed, y, 1))
+        return stick_logits(y, self.allowed)
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
-        level = jax.nn.logsumexp(x, -1, where=self.allowed, keepdims=True)
-        return jnp.where(self.allowed, x - level, -(x**2) / 2).sum(-1) - level[..., 0] ** 2 / 2
+        return break_sticks(x, self.allowed)[1]
 
     def tree_flatten(self) -> Any:
         return (self.allowed,), (("allowed",), {})
 
 
-biject_to.register(_Face, lambda face: _SoftmaxOntoFace(face.allowed))
+biject_to.register(_Face, lambda face: _OntoFace(face.allowed))
+
+
+def log_beta(concentration: Array) -> Array:
+    """Each row's log multivariate beta function, over its positive entries."""
+    return gammaln(jnp.where(concentration > 0, concentration, 1)).sum(-1) - gammaln(concentration.sum(-1))
 
 
 class SparseDirichlet(Distribution):
@@ -84,9 +107,8 @@ class SparseDirichlet(Distribution):
 
     def log_prob(self, value: Any) -> Array:  # type: ignore[override]
         allowed = self.concentration > 0
-        concentration = jnp.where(allowed, self.concentration, 1)
-        terms = xlogy(concentration - 1, jnp.where(allowed, value, 1)) - gammaln(concentration)
-        log_prob = terms.sum(-1) + gammaln(self.concentration.sum(-1))
+        terms = xlogy(jnp.where(allowed, self.concentration - 1, 0), jnp.where(allowed, value, 1))
+        log_prob = terms.sum(-1) - log_beta(self.concentration)
         return jnp.where(jnp.all(allowed | (value == 0), -1), log_prob, -jnp.inf)
 
     @property

@@ -1,28 +1,32 @@
 """Priors over MDPs. Each is a NumPyro model of one argument, with sites `transitions` and `rewards`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
+from numpyro.distributions.transforms import AffineTransform
 
+from bayes_pips.checks import number
 from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.mdp.arrays import dense, flags, per_transition
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem, checked_range
 
-__all__ = ["SparseDirichlet", "paper"]
+__all__ = ["SparseDirichlet", "centred", "hierarchical", "jeffreys", "paper", "sparse"]
 
 Prior = Callable[[Problem], object]
+Source = MDP | ArrayLike | None
 
 
 def paper(
     concentration: ArrayLike = 1.0,
     *,
-    support: MDP | ArrayLike | None = None,
-    known_rewards: MDP | ArrayLike | None = None,
+    support: Source = None,
+    known_rewards: Source = None,
     shared_stages: bool = False,
     reward_range: tuple[float, float] | None = None,
 ) -> Prior:
@@ -39,55 +43,86 @@ def paper(
     weights = dense("concentration", concentration)
     if not (np.isfinite(weights) & (weights > 0)).all():
         raise ValueError("concentration must be positive and finite. Declare impossible transitions in support.")
-    for name, value in (("support", support), ("known_rewards", known_rewards)):
-        if isinstance(value, bool):
-            raise ValueError(f"{name} takes an array, or the MDP to read it from, such as {name}=mdp.")
-    ends = None if reward_range is None else checked_range(reward_range)
-    return _PaperPrior(weights, support, known_rewards, bool(shared_stages), ends)
+    return _Paper(support, known_rewards, shared_stages, reward_range, concentration=weights)
 
 
-@dataclass(frozen=True, eq=False)
-class _PaperPrior:
-    concentration: np.ndarray
-    support: MDP | ArrayLike | None
-    known_rewards: MDP | ArrayLike | None
-    shared_stages: bool
-    reward_range: tuple[float, float] | None
+def sparse(**options: Any) -> Prior:
+    """A total concentration of 1 in each row, spread over its possible next states. Takes `paper`'s keywords."""
+    return _Sparse(**options)
+
+
+def jeffreys(**options: Any) -> Prior:
+    """Dirichlet(1/2) rows, and flat mean rewards, or Beta(1/2, 1/2) if they are Bernoulli. Takes `paper`'s keywords."""
+    return _Jeffreys(**options)
+
+
+def centred(guess: MDP, strength: float, **options: Any) -> Prior:
+    """`sparse`, as if it had seen `strength` visits to each cell of the MDP `guess`. Takes `paper`'s keywords."""
+    if not isinstance(guess, MDP):
+        raise ValueError(f"guess must be an MDP, not {type(guess).__name__}.")
+    return _Centred(**options, guess=guess, strength=number("strength", strength, positive=True))
+
+
+def hierarchical(
+    *, support: Source = None, known_rewards: Source = None, reward_range: tuple[float, float] | None = None
+) -> Prior:
+    """Learns how concentrated the rows are, and how much the stages share.
+
+    A stage's row is Dirichlet(`concentration` + `sharing`·`base_transitions`). Its mean reward is normal around
+    `base_rewards` with `reward_spread`, or beta if it is Bernoulli. The bases are flat and the scalars log-normal.
+    """
+    return _Hierarchical(support, known_rewards, False, reward_range)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _BuiltIn:
+    """The options that all built-in priors share. A subclass gives the rows' concentration and the rewards' law."""
+
+    support: Source = None
+    known_rewards: Source = None
+    shared_stages: bool = False
+    reward_range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("support", "known_rewards"):
+            if isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} takes an array, or the MDP to read it from, such as {name}=mdp.")
+        if self.reward_range is not None:
+            checked_range(self.reward_range)
 
     def __call__(self, problem: Problem) -> None:
         cells = (1 if self.shared_stages else problem.horizon, problem.states, problem.actions)
-        numpyro.sample("transitions", SparseDirichlet(self._concentration(problem, cells)).to_event(3))
+        allowed = self._allowed(problem, (*cells, problem.states))
+        numpyro.sample("transitions", SparseDirichlet(self.rows(problem, allowed) * allowed).to_event(3))
         if self.known_rewards is None:
-            low, high = self.reward_range or problem.reward_range
-            numpyro.sample("rewards", dist.Uniform(low, high).expand(cells).to_event(3))
+            low, high = map(float, problem.reward_range if self.reward_range is None else self.reward_range)
+            numpyro.sample("rewards", self.rewards(problem, low, high).expand(cells).to_event(3))
         else:
-            numpyro.deterministic("rewards", self._rewards(problem))
+            numpyro.deterministic("rewards", self._known(problem))
 
-    def _concentration(self, problem: Problem, cells: tuple[int, int, int]) -> np.ndarray:
-        weights = _rows("concentration", self.concentration, (*cells, problem.states))
+    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
+        return dist.Uniform(low, high)
+
+    def _allowed(self, problem: Problem, shape: tuple[int, ...]) -> np.ndarray:
         if self.support is None:
-            return weights
+            return np.ones(shape, bool)
         declared = self.support.transitions > 0 if isinstance(self.support, MDP) else self.support
-        allowed = _rows("support", flags("support", np.asarray(declared)), (problem.horizon, *weights.shape[1:]))
-        empty = ~allowed.any(-1)
-        if (empty & problem.available).any():
-            raise ValueError(f"support allows no next state at {problem.labels.first(empty & problem.available)}.")
+        allowed = _rows("support", flags("support", np.asarray(declared)), (problem.horizon, *shape[1:]))
+        if (empty := ~allowed.any(-1) & problem.available).any():
+            raise ValueError(f"support allows no next state at {problem.labels.first(empty)}.")
         if self.shared_stages:
             allowed = allowed.max(0, keepdims=True)
         # An unavailable action's row is never used, but must be a distribution.
-        unused = ~allowed.any(-1, keepdims=True) & (np.arange(problem.states) == 0)
-        return weights * (allowed | unused)
+        return allowed | (~allowed.any(-1, keepdims=True) & (np.arange(problem.states) == 0))
 
-    def _rewards(self, problem: Problem) -> np.ndarray:
-        known = self.known_rewards
+    def _known(self, problem: Problem) -> np.ndarray:
+        known, sizes = self.known_rewards, (problem.horizon, problem.states, problem.actions)
         if isinstance(known, MDP):
             known = known.mean_rewards if known.transition_rewards is None else known.transition_rewards
-        rewards = per_transition(
-            "known_rewards",
-            known,
-            (problem.horizon, problem.states, problem.actions),
-            staged=isinstance(self.known_rewards, MDP),
-        )
+        rewards = per_transition("known_rewards", known, sizes, staged=isinstance(self.known_rewards, MDP))
         return rewards[..., 0] if rewards.shape[-1] == 1 else rewards
 
     def __repr__(self) -> str:
@@ -96,9 +131,75 @@ class _PaperPrior:
                 return f"<array {np.shape(value)}>" if np.ndim(value) else f"{value:g}"
             return repr(value)
 
-        options = ((option.name, getattr(self, option.name)) for option in fields(self))
-        given = [f"{name}={shown(value)}" for name, value in options if value is not None and value is not False]
-        return f"paper({', '.join(given)})"
+        given = [
+            f"{name}={shown(value)}" for name, value in vars(self).items() if value is not None and value is not False
+        ]
+        return f"{type(self).__name__[1:].lower()}({', '.join(given)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Paper(_BuiltIn):
+    concentration: np.ndarray
+
+    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+        return _rows("concentration", self.concentration, allowed.shape)
+
+
+class _Sparse(_BuiltIn):
+    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+        return 1 / allowed.sum(-1, keepdims=True)
+
+
+class _Jeffreys(_BuiltIn):
+    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+        return 0.5
+
+    def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
+        return _beta(0.5, 0.5, low, high) if problem.likelihood == "bernoulli" else dist.Uniform(low, high)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Centred(_Sparse):
+    guess: MDP
+    strength: float
+
+    def _guessed(self, problem: Problem, values: np.ndarray) -> np.ndarray:
+        if len(values) not in (1, problem.horizon) or values.shape[1:3] != problem.available.shape[1:]:
+            raise ValueError(f"The guess is {self.guess!r}, but the problem has {problem.available.shape} cells.")
+        return values.mean(0, keepdims=True) if self.shared_stages else values
+
+    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+        outcomes = self.guess.outcomes
+        guessed = self._guessed(problem, outcomes.total_by_next_state(outcomes.probability))
+        return super().rows(problem, allowed) + self.strength * guessed
+
+    def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
+        means = self._guessed(problem, self.guess.mean_rewards)
+        if problem.likelihood == "bernoulli":
+            wins = self.strength * np.clip((means - low) / (high - low), 0, 1)
+            return _beta(1 + wins, 1 + self.strength - wins, low, high)
+        return dist.TruncatedNormal(means, self.guess.likelihood_std / self.strength**0.5, low=low, high=high)
+
+
+class _Hierarchical(_BuiltIn):
+    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+        concentration = numpyro.sample("concentration", dist.LogNormal(np.log(0.5), 1.0))
+        sharing = numpyro.sample("sharing", dist.LogNormal(np.log(problem.states), 2.0))
+        base = numpyro.sample("base_transitions", SparseDirichlet(1.0 * allowed.any(0)).to_event(2))
+        return concentration + sharing * base
+
+    def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
+        base = numpyro.sample("base_rewards", dist.Uniform(low, high).expand(problem.available.shape[1:]).to_event(2))
+        spread = numpyro.sample("reward_spread", dist.LogNormal(np.log(0.15 * (high - low)), 1.0))
+        if problem.likelihood == "bernoulli":
+            chance, weight = (base - low) / (high - low), ((high - low) / (2 * spread)) ** 2
+            return _beta(1 + weight * chance, 1 + weight * (1 - chance), low, high)
+        return dist.TruncatedNormal(base, spread, low=low, high=high)
+
+
+def _beta(successes: Any, failures: Any, low: float, high: float) -> dist.Distribution:
+    stretch = AffineTransform(low, high - low, domain=dist.constraints.unit_interval)
+    return dist.TransformedDistribution(dist.Beta(successes, failures), stretch)
 
 
 def _rows(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -130,3 +130,8 @@ def truncated_normal(key: PRNGKeyArray, peak: Array, slope: Array, curvature: Ar
     parameters = jnp.broadcast_arrays(*(part.astype(precision) for part in (jnp.abs(slope), curvature, below)))
     offset = _until_accepted(_attempt_offset, key, tuple(parameters), precision).astype(peak.dtype)
     return jnp.clip(peak + jnp.where(flipped, -offset, offset), 0, 1)
+
+
+def batch_size(coordinates: int) -> int:
+    """Draws for each compiled call: enough to spread its overhead, few enough to stay in the cache."""
+    return int(2 ** np.clip(np.floor(np.log2(2**17 / coordinates)), 2, 8))

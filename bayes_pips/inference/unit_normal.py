@@ -1,7 +1,9 @@
 """The posterior of a mean reward, on a scale where the prior's range is [0, 1]."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
@@ -25,10 +27,15 @@ class UnitNormal(NamedTuple):
     curvature: Array
 
     @classmethod
-    def around(cls, centre: Array, curvature: Array) -> "UnitNormal":
+    def around(cls, centre: Array, curvature: Array, xp: Any = jnp) -> "UnitNormal":
         """N(centre, 1/curvature), truncated."""
-        peak = jnp.clip(centre, 0, 1)
+        peak = xp.clip(centre, 0, 1)
         return cls(peak, curvature * (centre - peak), curvature)
+
+    def times(self, centre: Array, curvature: Array) -> "UnitNormal":
+        """This density, which must have some curvature, times N(centre, 1/curvature)."""
+        total = self.curvature + curvature
+        return self.around(self.peak + (self.slope + curvature * (centre - self.peak)) / total, total)
 
     def log_kernel(self, x: Array) -> Array:
         offset = x - self.peak
@@ -49,6 +56,13 @@ class UnitNormal(NamedTuple):
         offsets = (above + below) * (nodes + 1) / 2 - below
         density = jnp.exp(offsets * (self.slope - self.curvature * offsets / 2))
         return offsets, density * weights * (above + below) / 2
+
+    def log_integral(self, log_density: Callable[[Array], Array]) -> Array:
+        """log ∫ exp(log_density), for one proportional to this density. Gradients flow through `log_density` alone."""
+        fixed = jax.lax.stop_gradient(self)
+        offsets, masses = fixed._quadrature()
+        points = fixed.peak + offsets
+        return jax.nn.logsumexp(jnp.log(masses) - fixed.log_kernel(points) + log_density(points), 0)
 
     def log_mass(self) -> Array:
         """The log integral of the kernel."""

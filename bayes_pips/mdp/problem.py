@@ -57,6 +57,7 @@ class Problem:
 
     `continuation` is the chance that an episode goes on after a transition, or None if it always does.
     Its stage axis has length 1 when every stage is alike. `reward_std` is the likelihood's σ, if known.
+    `likelihood` names the rewards' likelihood, so that a prior can suit it.
     """
 
     initial: Float[np.ndarray, "state"]
@@ -65,6 +66,7 @@ class Problem:
     reward_range: tuple[float, float]
     reward_std: float | None
     labels: Labels
+    likelihood: str = "gaussian"
 
     @property
     def horizon(self) -> int:

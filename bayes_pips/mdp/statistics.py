@@ -86,6 +86,19 @@ class Statistics:
             return None
         return float(np.sqrt(residual / freedom))
 
+    def require_two_valued(self) -> None:
+        """Refuse statistics that show a reward other than the two ends of the range."""
+        (low, high), visits = self.problem.reward_range, self.visits
+        chances = (self.reward_means - low) / (high - low)
+        wrong = (visits > 0) & (np.abs(chances - 0.5) > 0.5 + 1e-9)
+        if self.reward_squares is not None:
+            wrong |= ~np.isclose(self.reward_squares, visits * (chances * high**2 + (1 - chances) * low**2))
+        if wrong.any():
+            raise ValueError(
+                f"The Bernoulli likelihood needs every reward to be {low:g} or {high:g}, the ends of the reward "
+                f"range. Those at {self.problem.labels.first(wrong)} are not."
+            )
+
     def __repr__(self) -> str:
         horizon, states, actions = self.reward_means.shape
         return f"Statistics(states={states}, actions={actions}, horizon={horizon}, steps={self.visits.sum():g})"

@@ -1,0 +1,46 @@
+"""The challenger for a posterior that is known only through draws."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from bayes_pips.agents.challengers import Challenger, Tries
+from bayes_pips.alternative.event import Event
+from bayes_pips.inference.hamiltonian import Walker
+from bayes_pips.mdp.planning import Parameters
+
+_MAX_PUSHES = 24
+
+
+class WalkingChallenger(Challenger):
+    """A Hamiltonian chain on the inflated posterior that bounces off the edge of Alt, one trajectory an episode.
+
+    When the answer changes and leaves it outside, it is pushed back along the margin's gradient.
+    """
+
+    def init(self, knowledge: Any, event: Event) -> Walker:
+        return knowledge.walker
+
+    def draw(
+        self, state: Walker, knowledge: Any, eta: Array, event: Event, episode: Array, key: PRNGKeyArray
+    ) -> tuple[Parameters, Walker, Tries]:
+        target = knowledge.target
+
+        def push(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            position, _, count = carry
+            parameters, pull_back = jax.vjp(target.parameters, position)
+            margin, gradient = event.linearise(parameters)
+            normal = state.scale * pull_back(gradient)[0]
+            length = jnp.maximum(jnp.linalg.norm(normal), 1e-300)
+            step = jnp.where(margin > 0, 0, jnp.clip(0.1 - margin / length, 0, 2))
+            return position + step * state.scale * normal / length, margin > 0, count + 1
+
+        start: Any = (state.position, False, 0)
+        position, inside, _ = jax.lax.while_loop(lambda carry: ~carry[1] & (carry[2] < _MAX_PUSHES), push, start)
+        # Where there is no gradient to follow, the unconstrained chain's draws give other places to try.
+        walker = jax.lax.cond(
+            inside, lambda: state._replace(position=position).moved(key, target, eta, event), lambda: knowledge.walker
+        )
+        return target.parameters(walker.position), walker, Tries(jnp.ones(()), 1.0 - inside)

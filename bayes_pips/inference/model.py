@@ -1,0 +1,225 @@
+"""Reading a prior: checking its sites, and choosing the path to its posterior."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from bayes_pips.checks import require_memory
+from bayes_pips.inference import priors
+from bayes_pips.inference.conjugate import ConjugatePrior, Site, conjugate_cells, is_constant, law_of
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.likelihood import LIKELIHOODS, with_noise_site
+from bayes_pips.inference.priors import Prior
+from bayes_pips.inference.program import BATCH, Program, forward_draws, is_latent, site_shape, values_of
+from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.problem import Problem
+from bayes_pips.precision import compiled, in_float64
+
+CELL_SITES = ("transitions", "rewards")
+# A mean reward without known bounds is given this many times its prior draws' spread to either side.
+_UNBOUNDED = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A prior on a problem. `method` is "conjugate", "collapsed" or "nuts".
+
+    `cells` is the prior itself if that is conjugate. Otherwise it is an outline, with the prior's support, shared
+    stages and reward bounds. `fills_outline` says that the prior is known to allow every MDP in it.
+    """
+
+    prior: Prior
+    problem: Problem
+    method: str
+    cells: ConjugatePrior
+    fills_outline: bool = True
+    has_factor: bool = False
+    learns_noise: bool = False
+
+    @cached_property
+    def program(self) -> Program:
+        """Every latent site."""
+        return Program(with_noise_site(self.prior), self.problem)
+
+    @cached_property
+    def hyperparameters(self) -> Program:
+        return Program(with_noise_site(self.prior), self.problem, CELL_SITES)
+
+    def knowledge(self, reward_std: float) -> Knowledge:
+        return Knowledge.before_data(self.cells, self.problem, reward_std, self.method == "conjugate")
+
+    def require_covering(self, mdp: MDP) -> None:
+        self.cells.require_covering(mdp)
+        outcomes = mdp.outcomes
+        two_valued = np.isin(outcomes.reward[outcomes.probability > 0], mdp.reward_range).all() and not mdp.reward_std
+        if self.problem.likelihood == "bernoulli" and not two_valued:
+            raise ValueError(
+                f"The Bernoulli likelihood needs every reward to be an end of the range {mdp.reward_range}, "
+                "without noise. This MDP's are not."
+            )
+
+
+def describe(prior: Prior | None) -> str:
+    return getattr(prior, "__name__", None) or repr(prior or priors.paper())
+
+
+@in_float64
+def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussian", method: str = "auto") -> Model:
+    """The sites' types do not prove conjugacy, so this also follows what depends on what."""
+    if likelihood not in LIKELIHOODS:
+        raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}.")
+    if method not in ("auto", "nuts"):
+        raise ValueError(f"method must be 'auto' or 'nuts', not {method!r}.")
+    if prior is not None and not callable(prior):
+        raise ValueError(f"prior must be a NumPyro model, such as priors.paper(), not {prior!r}.")
+    if any(prior is getattr(priors, name) for name in priors.__all__):
+        raise ValueError(f"prior must be priors.{describe(prior)}(), with the parentheses.")
+    require_memory(
+        40.0 * problem.available.size * problem.states,
+        f"A posterior over {problem.states:,} states, {problem.actions:,} actions and {problem.horizon:,} stages",
+        "Shorten the horizon, or merge states.",
+    )
+    prior, problem = prior or priors.paper(), replace(problem, likelihood=likelihood)
+    found = _Dependencies(with_noise_site(prior), problem)
+    if found.known_rewards and likelihood == "bernoulli":
+        raise ValueError("A prior that knows the rewards has no use for a Bernoulli likelihood. Leave likelihood out.")
+    if found.cells is not None and not found.hyperparameters:
+        _check_values(found.cells)
+        path = "conjugate" if method == "auto" else "nuts"
+        return Model(prior, problem, path, found.cells, has_factor=found.has_factor)
+    model = Model(
+        prior, problem, "nuts", None, found.direct and not found.has_factor, found.has_factor, found.learns_noise
+    )  # type: ignore[arg-type]
+    if found.collapses and method == "auto":
+        return replace(model, method="collapsed", cells=_outline(model, found), fills_outline=found.direct)
+    return replace(model, cells=_outline(model, found))
+
+
+class _Dependencies:
+    """Runs the prior with some sampled values replaced by tracers. Whatever depends on those is a tracer too."""
+
+    def __init__(self, prior: Prior, problem: Problem) -> None:
+        self._prior, self._problem = prior, problem
+        self._run(lambda name: True, self._inspect_all)
+        self._run(lambda name: name in CELL_SITES, self._inspect_cells)
+
+    def _run(self, is_traced: Any, inspect: Any) -> None:
+        def run(zero: jax.Array) -> None:
+            def value_for(site: Site) -> Any:
+                if not is_latent(site):
+                    return None
+                if site["fn"].is_discrete:
+                    raise ValueError(f"The site '{site['name']}' is discrete. Sum it out of the prior.")
+                prototype = np.broadcast_to(0.0, site_shape(site))
+                return zero + prototype if is_traced(site["name"]) else site["fn"].support.feasible_like(prototype)
+
+            inspect(handlers.trace(handlers.substitute(self._prior, substitute_fn=value_for)).get_trace(self._problem))
+
+        jax.vmap(run)(jnp.zeros(1))
+
+    def _inspect_all(self, sites: dict[str, Site]) -> None:
+        _check_sites(sites, self._problem)
+        samples = {name: site for name, site in sites.items() if site["type"] == "sample"}
+        self.hyperparameters = [name for name in samples if name not in CELL_SITES]
+        self.has_factor = any(site["is_observed"] or site["scale"] is not None for site in samples.values())
+        self.learns_noise = "reward_std" in sites
+        self.known_rewards = "rewards" not in samples and is_constant(sites["rewards"]["value"])
+        if np.ndim(sites["rewards"]["value"]) == 4 and not self.known_rewards:
+            raise ValueError("The site 'rewards' may have a next-state axis only if it is deterministic and fixed.")
+        self._plain = all(
+            is_latent(sites[name]) and sites[name]["scale"] is None for name in CELL_SITES[: 2 - self.known_rewards]
+        )
+        self.bounds = None
+        if "rewards" in samples:
+            support = getattr(samples["rewards"]["fn"].support, "base_constraint", samples["rewards"]["fn"].support)
+            ends = (getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf))
+            self.bounds = ends if is_constant(ends) else None
+        self.direct = self._plain and (self.known_rewards or self.bounds is not None)
+        fixed = self._plain and is_constant([law_of(sites[name]) for name in CELL_SITES])
+        self.cells = conjugate_cells(sites, self._problem) if fixed else None
+        self._conjugate_family = self._plain and conjugate_cells(sites, self._problem, jnp) is not None
+
+    def _inspect_cells(self, sites: dict[str, Site]) -> None:
+        densities = [
+            (site["fn"], site["is_observed"] and site["value"]) for site in sites.values() if site["type"] == "sample"
+        ]
+        noise = sites["reward_std"]["value"] if "reward_std" in sites else None
+        self.collapses = (
+            self._conjugate_family
+            and is_constant((densities, noise))
+            and any(is_latent(sites[name]) for name in self.hyperparameters)
+        )
+
+
+def _check_sites(sites: dict[str, Site], problem: Problem) -> None:
+    row = (problem.states, problem.actions, problem.states)
+    for name, stages in (("transitions", [row]), ("rewards", [row[:2], row])):
+        if name not in sites:
+            raise ValueError(f"The prior has no site '{name}'. Its sites are {list(sites)}.")
+        shapes = [stages[0], *((length, *stage) for stage in stages for length in (1, problem.horizon))]
+        if (shape := np.shape(sites[name]["value"])) not in shapes:
+            raise ValueError(
+                f"The site '{name}' has shape {shape}. It must be {(problem.horizon, *stages[0])}, "
+                f"or {stages[0]} for parameters that the stages share."
+            )
+    if "reward_std" in sites and (problem.likelihood == "bernoulli" or np.shape(sites["reward_std"]["value"])):
+        raise ValueError("The site 'reward_std' must be one number, and needs a Gaussian likelihood.")
+    if "reward_std" in sites and is_constant(sites["reward_std"]["value"]):
+        raise ValueError("The site 'reward_std' is constant. Pass a known σ as reward_std= instead.")
+    if fitted := [name for name, site in sites.items() if site["type"] == "param"]:
+        raise ValueError(f"The site '{fitted[0]}' is a numpyro.param. Give it a prior, or make it a constant.")
+
+
+def _check_values(cells: ConjugatePrior) -> None:
+    if (
+        not np.isfinite(cells.concentration).all()
+        or (cells.concentration < 0).any()
+        or not cells.concentration.any(-1).all()
+    ):
+        raise ValueError(
+            "The site 'transitions' needs a finite, positive concentration in each row, and none negative."
+        )
+    if not all(np.isfinite(table).all() for table in vars(cells).values() if table is not None):
+        raise ValueError("The site 'rewards' holds NaN or an infinite value.")
+
+
+@compiled(static_argnums=0)
+def _cell_sites(program: Program, positions: jax.Array) -> dict[str, jax.Array]:
+    sites = jax.vmap(lambda position: values_of(program.evaluate(position)[1]))(positions)
+    return {name: sites[name] for name in CELL_SITES}
+
+
+def _outline(model: Model, found: _Dependencies) -> ConjugatePrior:
+    """Draws from the prior show what its sites' types do not."""
+    problem = model.problem
+    draws = jax.device_get(_cell_sites(model.program, forward_draws(model.program, random_key(seeded(0)))))
+    rows = draws["transitions"].reshape(BATCH, -1, problem.states, problem.actions, problem.states)
+    invalid = ~((rows >= 0).all(-1) & np.isclose(rows.sum(-1), 1)).all(0)
+    if invalid.any():
+        raise ValueError(f"The site 'transitions' is not a probability vector at {problem.labels.first(invalid)}.")
+    if not np.isfinite(draws["rewards"]).all():
+        raise ValueError("The site 'rewards' holds NaN or an infinite value.")
+    support = 1.0 * rows.any(0)
+    if draws["rewards"].ndim == 5:
+        nothing = np.zeros((1, problem.states, problem.actions))
+        return ConjugatePrior(support, nothing, nothing, draws["rewards"][0])
+    means = draws["rewards"].reshape(BATCH, -1, problem.states, problem.actions)
+    if found.known_rewards:
+        return ConjugatePrior(support, means[0], means[0])
+    (low, high), ones = problem.reward_range, np.ones(means.shape[1:])
+    within = low <= means.min() and means.max() <= high
+    if problem.likelihood == "bernoulli":
+        if not within:
+            raise ValueError(f"With Bernoulli rewards, the site 'rewards' must stay within {problem.reward_range}.")
+        return ConjugatePrior(support, low * ones, high * ones, successes=ones, failures=ones)
+    if found.bounds is not None or not within:
+        reach, ends = _UNBOUNDED * means.std(), found.bounds or (-np.inf, np.inf)
+        low = np.where(np.isfinite(ends[0]), ends[0], means.min() - reach)  # type: ignore[assignment]
+        high = np.where(np.isfinite(ends[1]), ends[1], means.max() + reach)  # type: ignore[assignment]
+    return ConjugatePrior(support, low * ones, high * ones)

@@ -1,0 +1,102 @@
+"""NumPyro's NUTS on a target, with ArviZ's convergence checks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+from numpyro.infer.hmc import hmc
+
+from bayes_pips.inference.program import Position, Program, forward_draws
+from bayes_pips.inference.samplers import random_key
+from bayes_pips.inference.targets import Target
+from bayes_pips.precision import compiled
+
+CHAINS = 4
+_WARMUP, _BLOCK = 200, 256
+# Warm-up raises η by this factor at a time, as the metric cannot adapt across more.
+_LADDER = 1e3
+# A run that fails its checks is doubled up to this many blocks a chain.
+_MAX_BLOCKS = 16
+_MAX_R_HAT, _MIN_ESS, _MAX_DIVERGENT = 1.02, 200, 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Chains:
+    """`doubt` is empty if the checks passed. `r_hat` and `ess` are the worst over the coordinates."""
+
+    positions: Float[np.ndarray, "chain draw coordinate"]
+    r_hat: float
+    ess: float
+    divergences: int
+    doubt: str
+
+
+@compiled()
+def _run(
+    key: PRNGKeyArray, target: Target, eta: Array, start: Position, step: Array, metric: Array, adapt: Array
+) -> tuple[Array, ...]:
+    """Warm up, or else draw one block. Gives the positions, their divergences, and the step size and metric."""
+
+    def potential(position: Position) -> Array:
+        log_prior, log_likelihood = target.log_densities(position)
+        return -log_prior - jnp.where(eta > 0, eta * log_likelihood, 0)
+
+    initialise, sample = hmc(potential, algo="NUTS")
+    options = {"target_accept_prob": 0.9, "max_tree_depth": 8, "regularize_mass_matrix": False}
+    state = initialise(start, _WARMUP, step_size=step, inverse_mass_matrix=metric, rng_key=key, **options)
+    state = state._replace(i=jnp.where(adapt, state.i, _WARMUP), adapt_state=state.adapt_state._replace(step_size=step))
+
+    def advance(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
+        state = sample(state)
+        return state, (state.z, state.diverging)
+
+    state, (positions, diverging) = jax.lax.scan(advance, state, length=_BLOCK)
+    return positions, diverging, state.adapt_state.step_size, state.adapt_state.inverse_mass_matrix
+
+
+def run_nuts(
+    target: Target, program: Program, eta: float, sharpness: float, draws: int, generator: np.random.Generator
+) -> Chains:
+    """At least `draws` in all. `sharpness` is about how many times more precise than the prior the likelihood is."""
+    rungs = int(np.log(max(eta * sharpness, 1)) / np.log(_LADDER))
+    states = []
+    # Starts far out in a vague prior's tails can be beyond recovery, so they are drawn in.
+    for start in np.clip(np.nan_to_num(forward_draws(program, random_key(generator))[:CHAINS]), -4, 4):
+        state = (start, np.float64(0.1), np.ones(program.size))
+        for rung in [*range(rungs, 0, -1), 0, 0]:
+            positions, _, step, metric = map(
+                np.asarray, _run(random_key(generator), target, eta / _LADDER**rung, *state, True)
+            )
+            state = (positions[-1], step[()], np.where(metric > 0, metric, state[2]))
+        states.append(state)
+
+    blocks: list[list[Any]] = []
+    wanted = max(-(-draws // (CHAINS * _BLOCK)), 2)
+    while True:
+        while len(blocks) < wanted:
+            blocks.append(
+                [jax.device_get(_run(random_key(generator), target, float(eta), *state, False)[:2]) for state in states]
+            )
+            states = [(block[0][-1], *state[1:]) for block, state in zip(blocks[-1], states, strict=True)]
+        chains = _checked(*(np.concatenate([[run[part] for run in block] for block in blocks], 1) for part in (0, 1)))
+        if not chains.doubt or wanted >= _MAX_BLOCKS or chains.r_hat > 1.5 or "diverged" in chains.doubt:
+            return chains
+        wanted *= 2
+
+
+def _checked(positions: np.ndarray, diverging: np.ndarray) -> Chains:
+    from arviz_stats.base import array_stats
+
+    by_coordinate = positions.transpose(2, 0, 1)
+    r_hat, ess = float(np.max(array_stats.rhat(by_coordinate))), float(np.min(array_stats.ess(by_coordinate)))
+    doubt = ""
+    if diverging.mean() > _MAX_DIVERGENT:
+        doubt = f"{diverging.mean():.0%} of NUTS's trajectories diverged"
+    elif not r_hat <= _MAX_R_HAT:
+        doubt = f"NUTS's chains disagree (R-hat = {r_hat:.2f})"
+    elif not ess >= _MIN_ESS:
+        doubt = f"NUTS's effective sample size is only {ess:.0f}"
+    return Chains(positions, r_hat, ess, int(diverging.sum()), doubt)

@@ -1,0 +1,82 @@
+"""Sampled posteriors inside an agent's loop: one warm-started chain moves as the data arrive."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from bayes_pips.inference.belief import Belief
+from bayes_pips.inference.hamiltonian import Walker
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.model import Model
+from bayes_pips.inference.program import Program, forward_draws
+from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.inference.targets import CollapsedTarget, FullTarget
+from bayes_pips.mdp.planning import Parameters
+
+# Hyperparameters move every few episodes, and less often as each episode adds less.
+_PAUSE, _PAUSE_GROWTH = 4, 1.002
+
+
+@dataclass(frozen=True)
+class _Walking(Knowledge):
+    walker: Walker
+    program: Program = field(metadata={"static": True})
+
+    @property
+    def data(self) -> Knowledge:
+        return Knowledge(*(getattr(self, part.name) for part in fields(Knowledge)))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CollapsedKnowledge(_Walking):
+    """The conjugate posterior given the chain's current hyperparameters."""
+
+    refresh_at: Array
+
+    def refreshed(self, key: PRNGKeyArray, episode: Array) -> Self:
+        def refresh() -> Self:
+            target = CollapsedTarget(self.data, 1.0, self.program)
+            walker = self.walker.moved(key, target, 1.0)
+            conditional = target.evaluate(walker.position)[2]
+            return replace(self, **vars(conditional), walker=walker, refresh_at=episode * _PAUSE_GROWTH + _PAUSE)
+
+        return jax.lax.cond(episode >= self.refresh_at, refresh, lambda: self)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SampledKnowledge(_Walking):
+    """A posterior that is known only through draws. Its conjugate fields are just the prior's outline."""
+
+    @property
+    def target(self) -> FullTarget:
+        return FullTarget(self.data, self.program)
+
+    def refreshed(self, key: PRNGKeyArray, episode: Array) -> Self:
+        walker = self.walker.moved(key, self.target, 1.0)
+        reward_std = self.target.sites(walker.position).get("reward_std", self.reward_std)
+        return replace(self, walker=walker, reward_std=jnp.asarray(reward_std, float))
+
+    def draw(self, key: PRNGKeyArray) -> Parameters:
+        return self.target.parameters(self.walker.position)
+
+    def belief(self, eta: Any = 1.0, *, every_row: bool = False) -> Belief:
+        raise ValueError("This agent or part needs a conjugate posterior, and its prior has none. Use knowledge.draw.")
+
+
+def starting_knowledge(model: Model, reward_std: float) -> Knowledge:
+    knowledge = model.knowledge(reward_std)
+    if model.method == "conjugate":
+        return jax.device_put(knowledge)
+    program = model.hyperparameters if model.method == "collapsed" else model.program
+    walker = Walker.at(jnp.median(forward_draws(program, random_key(seeded(0))), 0))
+    if model.method == "nuts":
+        return jax.device_put(SampledKnowledge(**vars(knowledge), walker=walker, program=program))
+    conditional = CollapsedTarget(knowledge, 1.0, program).evaluate(walker.position)[2]
+    return jax.device_put(
+        CollapsedKnowledge(**vars(conditional), walker=walker, program=program, refresh_at=jnp.zeros((), float))
+    )

@@ -1,0 +1,131 @@
+"""A NumPyro prior as functions of one unconstrained vector, for samplers."""
+
+from collections.abc import Collection
+from hashlib import sha256
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, Float, PRNGKeyArray
+from numpyro import handlers
+from numpyro.distributions.transforms import biject_to
+
+from bayes_pips.inference.conjugate import Site, law_of
+from bayes_pips.inference.distributions import SparseDirichlet, break_sticks, log_beta, stick_logits
+from bayes_pips.inference.priors import Prior
+from bayes_pips.mdp.problem import Problem
+from bayes_pips.precision import compiled
+
+Position = Float[Array, "coordinate"]
+# Positions are drawn and evaluated this many at a time, so that each function compiles once.
+BATCH = 64
+
+
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def site_shape(site: Site) -> tuple[int, ...]:
+    return site["fn"].shape(site["kwargs"]["sample_shape"])
+
+
+def values_of(sites: dict[str, Site]) -> dict[str, Any]:
+    return {name: site["value"] for name, site in sites.items() if is_latent(site) or site["type"] == "deterministic"}
+
+
+def _concentration(site: Site) -> Array | None:
+    law = law_of(site)
+    is_dirichlet = isinstance(law, dist.Dirichlet | SparseDirichlet)
+    return jnp.broadcast_to(law.concentration, site_shape(site)) if is_dirichlet else None
+
+
+class Program:
+    """The latent sites, less those that are `integrated` out.
+
+    Programs are equal when they compute the same thing, so compiled code is reused for an equal model, and never
+    for one that has changed.
+    """
+
+    def __init__(self, prior: Prior, problem: Problem, integrated: Collection[str] = ()) -> None:
+        self.prior, self.problem, self.integrated = prior, problem, integrated
+        drawn = jax.eval_shape(self._forward, jax.random.key(0))
+        self._shapes = {name: part.shape for name, part in drawn.items()}
+        self.size = sum(part.size for part in drawn.values())
+
+        def everything(position: Position) -> Any:
+            log_prior, sites = self.evaluate(position)
+            return log_prior, values_of(sites), [law_of(sites[name]) for name in integrated]
+
+        traced = jax.make_jaxpr(everything)(np.zeros(self.size))
+        text = f"{traced} {self._shapes} {list(integrated)} {problem.likelihood} {problem.reward_range}"
+        self._digest = sha256(
+            b"".join([text.encode(), *(np.asarray(part).tobytes() for part in traced.consts)])
+        ).digest()
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._digest == other._digest
+
+    def _trace(self, value_for: Any) -> dict[str, Site]:
+        def substitute(site: Site) -> Any:
+            if not is_latent(site):
+                return None
+            return jnp.zeros(site_shape(site)) if site["name"] in self.integrated else value_for(site)
+
+        return handlers.trace(handlers.substitute(self.prior, substitute_fn=substitute)).get_trace(self.problem)
+
+    def evaluate(self, position: Position) -> tuple[Float[Array, ""], dict[str, Site]]:
+        """The log prior density of a position, and the model's trace there."""
+        ends = np.cumsum([int(np.prod(shape)) for shape in self._shapes.values()])
+        parts = dict(zip(self._shapes, jnp.split(position, ends[:-1]), strict=True))
+        terms = []
+
+        def constrain(site: Site) -> Array:
+            free = parts[site["name"]].reshape(self._shapes[site["name"]])
+            scale = 1 if site["scale"] is None else site["scale"]
+            if (concentration := _concentration(site)) is None:
+                transform = biject_to(site["fn"].support)
+                value = transform(free)
+                terms.extend([scale * site["fn"].log_prob(value), transform.log_abs_det_jacobian(free, value)])
+                return value
+            # Working from the logs keeps a small concentration's tiny probabilities finite.
+            logs, jacobian = break_sticks(free, concentration > 0)
+            kernel = ((concentration - 1) * jnp.where(concentration > 0, logs, 0)).sum(-1)
+            terms.extend([scale * (kernel - log_beta(concentration)), jacobian])
+            return jnp.exp(logs)
+
+        sites = self._trace(constrain)
+        for site in sites.values():
+            if site["type"] == "sample" and site["is_observed"]:
+                terms.append((1 if site["scale"] is None else site["scale"]) * site["fn"].log_prob(site["value"]))
+        return sum((jnp.sum(term) for term in terms), jnp.zeros(())), sites
+
+    def _forward(self, key: PRNGKeyArray) -> dict[str, Array]:
+        parts: dict[str, Array] = {}
+
+        def draw(site: Site) -> Array:
+            site_key, noise_key = jax.random.split(jax.random.fold_in(key, len(parts)))
+            if (concentration := _concentration(site)) is None:
+                value = site["fn"](rng_key=site_key, sample_shape=site["kwargs"]["sample_shape"])
+                parts[site["name"]] = biject_to(site["fn"].support).inv(value)
+            else:
+                value = SparseDirichlet(concentration, validate_args=False).sample(site_key)
+                parts[site["name"]] = stick_logits(value, concentration > 0, jax.random.normal(noise_key, value.shape))
+            return value
+
+        self._trace(draw)
+        return parts
+
+    def forward(self, key: PRNGKeyArray) -> Position:
+        """A draw from the prior, ignoring any `factor`."""
+        parts = self._forward(key)
+        return jnp.concatenate([jnp.zeros(0), *(parts[name].ravel() for name in self._shapes)])
+
+
+@compiled(static_argnums=0)
+def forward_draws(program: Program, key: PRNGKeyArray) -> Float[Array, "batch coordinate"]:
+    return jax.vmap(program.forward)(jax.random.split(key, BATCH))

@@ -1,0 +1,66 @@
+"""The sampled paths against the closed form, and PIPS's time under the hierarchical prior.
+
+python -m benchmarks.sampled_paths [agreement] [references] [hierarchical]
+"""
+
+import sys
+import time
+
+import arviz_stats
+import numpy as np
+
+import bayes_pips as bp
+from tests.oracles import Case, reference
+
+
+def agreement():
+    print("Shortcut against NUTS: the largest difference of a mean or a spread, in standard errors")
+    mdp, generator = bp.environments.random(3, 2, 2), np.random.default_rng(0)
+    counts, wins = generator.multinomial(40, mdp.transitions), generator.binomial(40, mdp.rewards)
+    statistics = bp.Statistics.from_counts(counts, wins / 40, reward_squares=wins)
+    settings = {name: {"likelihood": name} for name in ("gaussian", "unknown_variance", "bernoulli")}
+    settings["known rewards"] = {"prior": bp.priors.paper(known_rewards=mdp)}
+    for name, options in settings.items():
+        for eta in (1, 0.1):
+            trees = [
+                bp.posterior(statistics, eta=eta, method=path, **options).sample(4000) for path in ("auto", "nuts")
+            ]
+            sites = [site for site, values in trees[0].posterior.items() if values.std("draw").min() > 1e-9]
+            scores = []
+            for statistic, kind in (("mean", "mean"), ("std", "sd")):
+                values = [getattr(tree.posterior.dataset[sites], statistic)(("chain", "draw")) for tree in trees]
+                errors = [arviz_stats.mcse(tree.posterior.dataset[sites], method=kind) for tree in trees]
+                scores += [abs((values[0] - values[1]) / np.hypot(*errors))[site].to_numpy().ravel() for site in sites]
+            z = np.concatenate(scores)
+            print(
+                f"  {name:17} η = {eta:<4} {z.max():.1f} over {len(z)} comparisons; rms {np.sqrt((z**2).mean()):.2f}",
+                flush=True,
+            )
+
+
+def references():
+    print("The reference error probabilities, with the conjugate prior forced through NUTS")
+    for name, expected in reference("error_probabilities").items():
+        case, started = Case.from_reference(name), time.perf_counter()
+        found = bp.error_probability(case.posterior().without_shortcuts(), case.policy, epsilon=case.epsilon)
+        estimate = f"{found.log_prob:8.2f} ± {found.stderr:.2f} ({found.log_prob / expected['log_prob'] - 1:+.2%})"
+        seconds = time.perf_counter() - started
+        print(
+            f"  {name:30} {expected['log_prob']:8.2f} {estimate} {seconds:4.0f} s {found.doubt or 'reliable'}",
+            flush=True,
+        )
+
+
+def hierarchical():
+    started, agent = time.perf_counter(), bp.agents.PIPS(prior=bp.priors.hierarchical())
+    runs = bp.simulate(bp.environments.moca(), agent, episodes=10_000, seeds=8, progress=False).isel(episode=-1)
+    print(
+        f"PIPS, hierarchical prior, MOCA, 8 × 10,000 episodes: {time.perf_counter() - started:.0f} s with compilation; "
+        f"{runs['correct'].sum().item()} of 8 correct; {runs['challenger_misses'].sum().item():.0f} misses"
+    )
+
+
+if __name__ == "__main__":
+    for study in (agreement, references, hierarchical):
+        if study.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            study()
