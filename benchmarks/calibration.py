@@ -74,10 +74,8 @@ def main():
         least = min(pvalues, key=pvalues.get)
         # A calibrated prior fails this once in a hundred runs.
         verdict = "passes" if pvalues[least] > 0.01 / len(pvalues) else "FAILS"
-        print(
-            f"{name:17} {method:10} {verdict}: least p = {pvalues[least]:.3f} of {len(pvalues)} ({least}); {doubted} in doubt",
-            flush=True,
-        )
+        detail = f"least p = {pvalues[least]:.3f} of {len(pvalues)} ({least}); {doubted} in doubt"
+        print(f"{name:17} {method:10} {verdict}: {detail}", flush=True)
 
 
 if __name__ == "__main__":

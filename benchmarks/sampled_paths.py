@@ -1,6 +1,6 @@
 """The sampled paths against the closed form, and PIPS's time under the hierarchical prior.
 
-python -m benchmarks.sampled_paths [agreement] [references] [hierarchical]
+python -m benchmarks.sampled_paths [agreement] [references] [agents] [hierarchical]
 """
 
 import sys
@@ -8,9 +8,11 @@ import time
 
 import arviz_stats
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 
 import bayes_pips as bp
-from tests.oracles import Case, reference
+from tests.oracles import Case, instance, reference
 
 
 def agreement():
@@ -51,6 +53,25 @@ def references():
         )
 
 
+def flat_in_disguise(problem):
+    """The paper's prior, which the Beta sends down the general path."""
+    cells = (problem.horizon, problem.states, problem.actions)
+    numpyro.sample("transitions", dist.Dirichlet(np.ones((*cells, problem.states))))
+    numpyro.sample("rewards", dist.Beta(np.ones(cells), 1.0))
+
+
+def agents():
+    print("Agents on `dense` after 10,000 episodes, mean ± standard error over 12 seeds: regret, and −log Pr")
+    for agent in (bp.agents.PSRL, bp.agents.PIPS):
+        pair = {"closed form": agent(), "chain": agent(prior=flat_in_disguise)}
+        runs = bp.simulate(instance("dense"), pair, episodes=10_000, seeds=12, checkpoints=1, progress=False)
+        curve = bp.contraction(runs, prior=bp.priors.paper(), progress=False)
+        for name in pair:
+            figures = (values.sel(agent=name) for values in (runs["regret"], -curve["log_prob"]))
+            shown = [f"{values.mean():8.2f} ± {values.std(ddof=1) / 12**0.5:5.2f}" for values in figures]
+            print(f"  {agent.__name__} {name:12}", *shown, flush=True)
+
+
 def hierarchical():
     started, agent = time.perf_counter(), bp.agents.PIPS(prior=bp.priors.hierarchical())
     runs = bp.simulate(bp.environments.moca(), agent, episodes=10_000, seeds=8, progress=False).isel(episode=-1)
@@ -61,6 +82,6 @@ def hierarchical():
 
 
 if __name__ == "__main__":
-    for study in (agreement, references, hierarchical):
+    for study in (agreement, references, agents, hierarchical):
         if study.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             study()

@@ -126,7 +126,7 @@ def random_case(generator, shape, *, epsilon=0.0, shared=False, successors=None,
     rows = np.broadcast_to(rows / rows.sum(-1, keepdims=True), (*shape, states))
     visits = generator.integers(30, 300, shape) * ~hidden[..., None]
     counts = generator.multinomial(visits, rows)
-    means = generator.uniform(0.02, 0.98, cells) + 0.02 * generator.normal(size=shape)
+    means = np.clip(generator.uniform(0.02, 0.98, cells) + 0.02 * generator.normal(size=shape), 0, 1)
     pooled = (lambda part: part.sum(0, keepdims=True)) if shared else (lambda part: part)
     seen = np.maximum(pooled(visits), 1)
     empirical = (pooled(counts) / seen[..., None], np.clip(pooled(visits * means) / seen, 0, 1))

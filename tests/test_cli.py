@@ -37,6 +37,13 @@ def test_a_file_gives_a_table_a_plot_and_saved_results(folder):
     assert f"{uniform[-1]:.2f}" in run(arguments).stdout
 
 
+def test_a_prior_comes_from_a_file(folder):
+    (folder / "mine.py").write_text("import bayes_pips as bp\nprior = bp.priors.paper(reward_range=(0, 20))")
+    run("$x$.csv --horizon 1 --initial home --agent uniform --seeds 1 --checkpoints 1 --prior mine.py --save curve.nc")
+    curve = bp.load("curve.nc")
+    assert curve["prior_reward_high"].max() == 20 and "prior=mine" in curve["agent_settings"].item()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -46,6 +53,9 @@ def test_a_file_gives_a_table_a_plot_and_saved_results(folder):
         ("nowhere.csv", "is not a file"),
         ("moca --horizon 5", "--horizon does not apply"),
         ("moca --agent greedy", "no agent 'greedy'"),
+        ("moca --prior missing.py", "not a .py file"),
+        ("moca --prior sparse --concentration 2", "--concentration does not apply"),
+        ("moca --likelihood bernoulli", "every reward to be an end"),
         ("moca --seeds 0", "seeds must be"),
         ("moca --epsilon -1", "epsilon must be"),
         ("moca --plot missing/plot.png", "does not exist"),

@@ -62,8 +62,7 @@ def test_shared_stages_multiply_the_rate_by_the_horizon():
     assert bound.gamma == pytest.approx(3 * 0.2**2 / 8, rel=1e-3)
     with pytest.raises(ValueError, match="shares rewards between stages"):
         bp.lower_bound(
-            bp.MDP(np.ones((2, 1, 2, 1)), [[[0.6, 0.4]], [[0.7, 0.4]]]),
-            prior=bp.priors.paper(shared_stages=True),
+            bp.MDP(np.ones((2, 1, 2, 1)), [[[0.6, 0.4]], [[0.7, 0.4]]]), prior=bp.priors.paper(shared_stages=True)
         )
 
 

@@ -117,12 +117,7 @@ def test_rounded_rows_are_accepted_and_renormalised(row):
 
 @pytest.mark.parametrize(
     ("row", "fault"),
-    [
-        ([0.45, 0.9, 0.45], "1.8"),
-        ([0, 0, 0], "sum to 0"),
-        ([1.1, -0.1, 0], "negative"),
-        ([1, np.nan, 0], "NaN"),
-    ],
+    [([0.45, 0.9, 0.45], "1.8"), ([0, 0, 0], "sum to 0"), ([1.1, -0.1, 0], "negative"), ([1, np.nan, 0], "NaN")],
 )
 def test_bad_rows_are_refused_by_label(row, fault):
     with pytest.raises(ValueError, match=f"state 'high', action 'go'.*{fault}"):
@@ -215,14 +210,7 @@ def test_oversized_input_is_refused_with_an_estimate(make):
 
 @pytest.mark.parametrize(
     ("keyword", "value"),
-    [
-        ("horizon", 0),
-        ("horizon", "3"),
-        ("horizon", [3]),
-        ("reward_std", -1),
-        ("initial", 7),
-        ("initial", [1, 1]),
-    ],
+    [("horizon", 0), ("horizon", "3"), ("horizon", [3]), ("reward_std", -1), ("initial", 7), ("initial", [1, 1])],
 )
 def test_bad_keywords_are_named(keyword, value):
     with pytest.raises(ValueError, match=keyword):

@@ -26,8 +26,7 @@ def statistics(**options):
 
 
 @pytest.mark.parametrize(
-    ("structure", "model"),
-    [({}, {}), ({}, {"eta": 0.1}), ({"shared": True, "successors": 2}, {"concentration": 0.3})],
+    ("structure", "model"), [({}, {}), ({}, {"eta": 0.1}), ({"shared": True, "successors": 2}, {"concentration": 0.3})]
 )
 def test_draws_match_numpy(structure, model):
     case = replace(small_case(**structure), **model)
@@ -108,10 +107,7 @@ def test_the_path_follows_the_dependencies_and_not_the_types(prior, method):
         (with_sites(transitions=dist.Normal().expand((*SHAPE, 4))), "'transitions' is not a probability vector"),
         (with_sites(transitions=dist.Dirichlet(np.ones((3, 4)))), r"'transitions' has shape \(3, 4\)"),
         (lambda problem: None, "no site 'transitions'"),
-        (
-            bp.priors.paper(support=np.eye(4)[:, None].repeat(2, 1)),
-            "rules out the transition from stage 0, state 0",
-        ),
+        (bp.priors.paper(support=np.eye(4)[:, None].repeat(2, 1)), "rules out the transition from stage 0, state 0"),
         (bp.priors.paper(reward_range=(5, 6)), "standard errors outside"),
         (bp.priors.paper(known_rewards=np.full(SHAPE, 9.0)), "from the prior's known reward"),
     ],

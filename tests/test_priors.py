@@ -36,14 +36,15 @@ def unit_normals(means, stds):
     return [stats.truncnorm(-m / s, (1 - m) / s, m, s) for m, s in zip(means, stds, strict=True)]
 
 
-@pytest.mark.parametrize(("prior", "weight"), [(None, 1), (bp.priors.jeffreys(), 0.5)])
-def test_bernoulli_rewards_have_beta_posteriors(prior, weight):
-    posterior = bp.posterior(bandit(40), prior, likelihood="bernoulli", eta=0.5)
+def test_bernoulli_rewards_have_beta_posteriors():
+    posterior, weight = bp.posterior(bandit(40), bp.priors.jeffreys(), likelihood="bernoulli", eta=0.5), 0.5
     arms = [stats.beta(weight + 20 * wins, weight + 20 * (n - wins)) for wins, n in zip(WINS, VISITS, strict=True)]
     assert stats.kstest(posterior.sample(2000).posterior["rewards"][0, :, 0, 0, 1], arms[1].cdf).pvalue > 1e-4
     assert_close(bp.error_probability(posterior, [[0]]), second_arm_leads(*arms))
     evidence = special.betaln(weight + 40 * WINS, weight + 40 * (VISITS - WINS)) - special.betaln(weight, weight)
     assert posterior.log_evidence().value == pytest.approx(evidence.sum())
+    flat = bp.posterior(bandit(), likelihood="bernoulli").log_evidence()
+    assert flat.value == pytest.approx(special.betaln(1 + WINS, 1 + VISITS - WINS).sum())
 
 
 def test_the_bernoulli_rate_is_the_chernoff_information():

@@ -195,14 +195,7 @@ def test_labels_are_kept(read, written, labels):
 
 @pytest.mark.parametrize(
     ("initial", "expected"),
-    [
-        (3, 30),
-        ("3", 30),
-        (1, 10),
-        ([0.75, 0.25], 15),
-        ({"3": 0.75, 1: 0.25}, 25),
-        (pd.Series([1, 0], [3, 1]), 30),
-    ],
+    [(3, 30), ("3", 30), (1, 10), ([0.75, 0.25], 15), ({"3": 0.75, 1: 0.25}, 25), (pd.Series([1, 0], [3, 1]), 30)],
 )
 def test_initial_is_a_label_or_a_distribution(read, initial, expected):
     assert value(read(HEADER, "3,0,3,1,30", "1,0,1,1,10", horizon=1, initial=initial)) == expected

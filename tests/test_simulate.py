@@ -41,8 +41,7 @@ def test_pips_contracts_fastest_and_below_the_optimal_rate(runs, curve):
 def test_the_curve_matches_plain_sampling(runs, curve):
     point = {"agent": "PSRL", "seed": 2, "episode": 3000}
     case = Case(
-        *(runs[name].sel(point).to_numpy() for name in ("transition_counts", "reward_means")),
-        bp.solve(DENSE).policy,
+        *(runs[name].sel(point).to_numpy() for name in ("transition_counts", "reward_means")), bp.solve(DENSE).policy
     )
     hits = len(case.rejection(50_000, np.random.default_rng(0))[0])
     found = curve.sel(point)
@@ -144,20 +143,11 @@ def test_the_line_in_the_plot_follows_the_prior():
 def test_termination_unavailable_actions_and_transition_rewards_are_simulated():
     columns = ([0, 0, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1], [0.25, 0.75, 1, 1], [8, 0, 1, -3])
     mdp = bp.MDP.from_outcomes(
-        *columns,
-        terminated=[1, 1, 0, 0],
-        state_labels=["=1+1", "b"],
-        action_labels=[-1, 1],
-        horizon=2,
-        initial="=1+1",
+        *columns, terminated=[1, 1, 0, 0], state_labels=["=1+1", "b"], action_labels=[-1, 1], horizon=2, initial="=1+1"
     )
     prior = bp.priors.paper(support=mdp)
     runs = simulate(
-        mdp,
-        [bp.agents.Uniform(prior=prior), bp.agents.PSRL(prior=prior)],
-        episodes=4000,
-        seeds=1,
-        checkpoints=1,
+        mdp, [bp.agents.Uniform(prior=prior), bp.agents.PSRL(prior=prior)], episodes=4000, seeds=1, checkpoints=1
     )
     assert not runs["transition_counts"].sel(state="b", action=-1).any() and runs["correct"].all()
     statistics = bp.statistics_of(runs.sel(agent="Uniform"))
@@ -193,10 +183,7 @@ def test_a_users_own_agent_runs():
         ({"agents": {"a": bp.agents.PSRL}}, "such as agents.PIPS"),
         ({"agents": [bp.agents.PSRL()] * 2}, "same name"),
         ({"agents": bp.agents.PSRL(prior=bp.priors.paper(reward_range=(0, 0.5)))}, "prior rules out"),
-        (
-            {"agents": bp.agents.PSRL(prior=bp.priors.paper(support=np.eye(4)[:, None].repeat(3, 1)))},
-            "MDP can make it",
-        ),
+        ({"agents": bp.agents.PSRL(prior=bp.priors.paper(support=np.eye(4)[:, None].repeat(3, 1)))}, "MDP can make it"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):

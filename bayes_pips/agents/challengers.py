@@ -162,11 +162,7 @@ class ConditionalChallenger(Challenger):
             current = jnp.where(jnp.log(acceptance[step]) < log_weights[step] - log_weights[current], step, current)
         found = jnp.isfinite(log_weights[current])
         # A sharpened pivot may be out of range, so a miss falls back on the last point.
-        return (
-            jnp.where(found, points[current], point),
-            found,
-            jnp.exp(jnp.minimum(log_weights[1:], 1)).mean(),
-        )
+        return (jnp.where(found, points[current], point), found, jnp.exp(jnp.minimum(log_weights[1:], 1)).mean())
 
 
 def _question(event: Event) -> Array:

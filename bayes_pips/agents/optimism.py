@@ -7,15 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.mdp.planning import (
-    Parameters,
-    Structure,
-    Values,
-    at_stage,
-    backward,
-    best_value,
-    outcome_values,
-)
+from bayes_pips.mdp.planning import Parameters, Structure, Values, at_stage, backward, best_value, outcome_values
 
 # (stage, variance of the next value, visits of at least 1, next values) -> a bonus for each (state, action)
 Bonus = Callable[[Array, Array, Array, Array], Array]

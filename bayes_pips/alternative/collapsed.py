@@ -13,7 +13,8 @@ from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Batches, Goal, counting_batches, tilting_batches
 from bayes_pips.alternative.weights import Estimate, Reservoir, judge_weights
 from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.posterior import Draws, Posterior, spread_over
+from bayes_pips.inference.draws import Draws
+from bayes_pips.inference.posterior import Posterior, spread_over
 from bayes_pips.inference.samplers import random_key
 from bayes_pips.inference.targets import CollapsedTarget
 from bayes_pips.precision import compiled

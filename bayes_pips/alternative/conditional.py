@@ -11,7 +11,8 @@ from scipy.special import softmax
 from bayes_pips.alternative.importance import Goal
 from bayes_pips.alternative.probability import estimate
 from bayes_pips.checks import number
-from bayes_pips.inference.posterior import Draws, Posterior
+from bayes_pips.inference.draws import Draws
+from bayes_pips.inference.posterior import Posterior
 from bayes_pips.inference.resampling import systematic_resample
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.precision import in_float64
@@ -47,6 +48,7 @@ def sample_alternatives(
         log_prob=found.log_prob,
         stderr=found.stderr,
         reliable=int(not found.doubt),
+        doubt=found.doubt,
         ess=float(min(draws**2 / (np.bincount(chosen) ** 2).sum(), found.ess)),
     )
 

@@ -63,8 +63,7 @@ def _tilted_batch(
     choice_key, draw_key = jax.random.split(jax.random.fold_in(key, index))
     draw = jax.vmap(lambda key, component: propose(key, belief, event, mixture, component))
     points, log_ratios = draw(
-        jax.random.split(draw_key, size),
-        choose(jnp.exp(mixture.log_share), jax.random.uniform(choice_key, (size,))),
+        jax.random.split(draw_key, size), choose(jnp.exp(mixture.log_share), jax.random.uniform(choice_key, (size,)))
     )
     densities = mixture.log_densities(points)
     total = jax.nn.logsumexp(densities, -1)
@@ -82,12 +81,7 @@ def counting_batches(belief: Belief, event: Event) -> Batches:
     return lambda key, index: _plain_batch(key, index, belief, event, batch_size(belief.size))
 
 
-def _fill(
-    batch: Batches,
-    draws: int,
-    keep: int,
-    generator: np.random.Generator,
-) -> tuple[Reservoir, list[list[Array]]]:
+def _fill(batch: Batches, draws: int, keep: int, generator: np.random.Generator) -> tuple[Reservoir, list[list[Array]]]:
     reservoir, key = Reservoir(keep, generator), random_key(generator)
     extras: list[list[Array]] = []
     while reservoir.draws < draws:

@@ -178,11 +178,7 @@ def _insert(modes: Modes, mode: Modes) -> tuple[Modes, Array, Array]:
     gained = jnp.where(better & ~twin, -mode.cost, -jnp.inf)
     dropped = jnp.where(twin, -jnp.inf, -jnp.maximum(mode.cost, modes.cost[slot]))
     slot = jnp.where(better, slot, len(modes.cost))
-    return (
-        jax.tree.map(lambda column, entry: column.at[slot].set(entry, mode="drop"), modes, mode),
-        gained,
-        dropped,
-    )
+    return (jax.tree.map(lambda column, entry: column.at[slot].set(entry, mode="drop"), modes, mode), gained, dropped)
 
 
 def search(key: PRNGKeyArray, belief: Belief, event: Event, kept: Modes, starts: Modes, effort: Effort) -> Search:

@@ -64,7 +64,7 @@ class LowerBound:
             reason = (
                 "with epsilon > 0 another policy may be easier to certify"
                 if self.epsilon
-                else "the policy is also tested at states that it never reaches, or the prior may rule out some alternatives"
+                else "the policy is tested at states that it never reaches, or the prior rules out some alternatives"
             )
             warnings.warn(f"This is not a lower bound on episodes: {reason}.", stacklevel=2)
         return max(-math.log(2.4 * delta), 0) / self.gamma
@@ -95,14 +95,7 @@ def lower_bound(
 def setting_of(mdp: MDP, prior: ConjugatePrior, epsilon: float, policy: np.ndarray) -> str:
     """A digest of all that Γ_M depends on, so that a curve is never drawn against another setting's rate."""
     reach = solve(mdp).reachable
-    parts: Any = (
-        mdp.transitions,
-        mdp.rewards,
-        mdp.initial,
-        mdp.likelihood_std,
-        epsilon,
-        np.where(reach, policy, 0),
-    )
+    parts: Any = (mdp.transitions, mdp.rewards, mdp.initial, mdp.likelihood_std, epsilon, np.where(reach, policy, 0))
     parts += (
         prior.concentration > 0,
         prior.reward_low,
@@ -124,6 +117,10 @@ def optimal_rate(
             "This is Γ_M against every MDP with the prior's support, stages and reward range. If the prior rules "
             "some of those out, its own optimal rate is higher.",
             stacklevel=4,
+        )
+    if model.learns_noise or model.problem.likelihood == "unknown_variance":
+        warnings.warn(
+            "This is Γ_M with σ known. Having to learn σ makes the optimal rate a little lower.", stacklevel=4
         )
     prior.require_matching_stages(mdp)
     knowledge = Knowledge.before_data(prior, mdp.problem, mdp.likelihood_std)

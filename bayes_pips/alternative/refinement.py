@@ -21,11 +21,7 @@ _GROUP_SIZES = (FITTED_DRAWS, 64, 24, 8, 1, 48, 16, 1)
 
 @compiled(static_argnums=4)
 def fit_tilts(
-    belief: Belief,
-    event: Event,
-    points: Float[Array, "draw coordinate"],
-    shares: Float[Array, "draw"],
-    count: int,
+    belief: Belief, event: Event, points: Float[Array, "draw coordinate"], shares: Float[Array, "draw"], count: int
 ) -> Modes:
     """For each of the first `count` draws, the tilt whose mean matches those of the draws most like it.
 

@@ -93,13 +93,5 @@ def by_splitting(
     elif effective < _MIN_FAMILIES:
         doubt = f"splitting's particles descend from about {effective:.0f} draws"
     return Estimate(
-        float(log_prob),
-        effective**-0.5,
-        "splitting",
-        count * levels,
-        effective,
-        np.nan,
-        doubt,
-        points,
-        np.zeros(count),
+        float(log_prob), effective**-0.5, "splitting", count * levels, effective, np.nan, doubt, points, np.zeros(count)
     )

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
+from scipy.special import logsumexp, softmax
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Goal, by_counting
@@ -18,19 +19,20 @@ from bayes_pips.alternative.weights import Estimate
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.distributions import break_sticks, stick_logits
 from bayes_pips.inference.ensemble import PARTICLES, Ensemble
-from bayes_pips.inference.nuts import CHAINS
 from bayes_pips.inference.posterior import Posterior, spread_over
 from bayes_pips.inference.program import Position
 from bayes_pips.inference.resampling import effective_size
 from bayes_pips.inference.samplers import random_key
-from bayes_pips.inference.targets import FullTarget, Target
+from bayes_pips.inference.targets import Target
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.precision import compiled
 
 # Tempering starts from the largest η at which this share of draws is in Alt.
 _COMMON = 0.1
-# Enough of NUTS's draws are in Alt to count them when they are worth this many independent ones.
-_COUNTABLE = 60
+# Counting moves every particle at most this many times. Tempering takes over if that would give too few hits.
+_MAX_SWEEPS, _FEWEST_HITS = 400, 400
+# Tempering is repeated, up to this many runs, until its error is this share of the log probability.
+_MAX_RUNS, _RELATIVE_ERROR = 4, 0.007
 _TOO_RARE = "the alternative set is too rare under the prior to start from"
 
 
@@ -118,38 +120,62 @@ def _inside(target: Target, event: Event, positions: Array) -> Array:
 
 
 def by_sampled_tempering(posterior: Posterior, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
-    """Count NUTS's draws if enough are in Alt. Otherwise lower η until Alt is common, and raise it again inside."""
-    from arviz_stats.base import array_stats
-
+    """Count draws if enough are in Alt. Otherwise lower η until Alt is common, and raise it again inside."""
     full = posterior.without_shortcuts()
-    target, chains = FullTarget(full.knowledge, full.read.program), full.chains
-    if not goal.keep:
-        inside = np.asarray(_inside(target, event, chains.positions.reshape(-1, target.program.size)))
-        # An indicator that never changes says nothing about its own autocorrelation.
-        share, mixed = inside.mean(), 0 < inside.sum() < inside.size
-        ess = (
-            min(float(array_stats.ess(1.0 * inside.reshape(CHAINS, -1), method="mean")), inside.size)
-            if mixed
-            else chains.ess
-        )
-        if share * ess >= _COUNTABLE:
-            stderr = float(np.sqrt((1 - share + 1 / ess) / (share * ess)))
-            return Estimate(float(np.log(share)), stderr, "counting", inside.size, share * ess, doubt=chains.doubt)
-
     count = PARTICLES * max(-(-goal.keep // PARTICLES), 1)
-    ensemble = Ensemble(target, generator.permutation(spread_over(chains, count)), full.eta, generator)
-    for _ in ensemble.toward(min(0.01 / full.sharpness, full.eta)):
-        inside = np.asarray(_inside(target, event, ensemble.positions)).reshape(ensemble.islands.shape[:2])
+
+    def start() -> Ensemble:
+        return Ensemble(full.target, generator.permutation(spread_over(full.chains, count)), full.eta, generator)
+
+    if goal.keep:
+        result = _there_and_back(start(), event, full.sharpness, final_mixes=3)
+        result = replace(result, decode=lambda positions: full.sites_at(positions, generator))
+    elif counted := _count(start(), event, goal):
+        result = counted
+    else:
+        runs = [result := _there_and_back(start(), event, full.sharpness)]
+        while (
+            not result.doubt
+            and len(runs) < _MAX_RUNS
+            and result.stderr > max(goal.stderr, -_RELATIVE_ERROR * result.log_prob)
+        ):
+            runs.append(_there_and_back(start(), event, full.sharpness))
+            result = _averaged(runs)
+    return replace(result, doubt=full.doubt or result.doubt)
+
+
+def _count(ensemble: Ensemble, event: Event, goal: Goal) -> Estimate | None:
+    """Each particle is a chain of its own, so the spread of their shares in Alt gives the error."""
+    hits = np.zeros(len(ensemble.positions))
+    for sweeps in range(1, _MAX_SWEEPS + 1):
+        ensemble.move()
+        hits += _inside(ensemble.target, event, ensemble.positions)
+        if sweeps >= 8 and hits.sum() / sweeps * _MAX_SWEEPS < _FEWEST_HITS:
+            return None
+        if sweeps >= 8 and (stderr := np.sqrt(hits.var() * len(hits) + hits.max() ** 2) / hits.sum()) < goal.stderr:
+            break
+    log_prob = float(np.log(hits.mean() / sweeps))
+    return Estimate(log_prob, float(stderr), "counting", len(hits) * sweeps, float(hits.sum() ** 2 / (hits**2).sum()))
+
+
+def _there_and_back(ensemble: Ensemble, event: Event, sharpness: float, final_mixes: int = 0) -> Estimate:
+    eta = ensemble.eta
+    for _ in ensemble.toward(min(0.01 / sharpness, eta)):
+        inside = np.asarray(_inside(ensemble.target, event, ensemble.positions)).reshape(ensemble.islands.shape[:2])
         if inside.mean() >= _COMMON:
             break
     if not inside.any(-1).all():
-        return Estimate(np.nan, np.nan, "tempering", count * ensemble.stages, 0.0, doubt=_TOO_RARE)
+        return Estimate(np.nan, np.nan, "tempering", inside.size * ensemble.stages, 0.0, doubt=_TOO_RARE)
     ensemble.resample(np.where(inside, 0, -np.inf))
     ensemble.wall = event
-    ensemble.run_to(full.eta)
-    for _ in range(3 if goal.keep else 0):
+    ensemble.run_to(eta)
+    for _ in range(final_mixes):
         ensemble.mix()
-    result = _finished(ensemble)
-    return replace(
-        result, doubt=chains.doubt or result.doubt, decode=lambda positions: full.sites_at(positions, generator)
-    )
+    return _finished(ensemble)
+
+
+def _averaged(runs: list[Estimate]) -> Estimate:
+    log_probs = np.array([run.log_prob for run in runs])
+    stderr = float(np.linalg.norm(softmax(log_probs) * [run.stderr for run in runs]))
+    totals = (sum(run.draws for run in runs), sum(run.ess for run in runs))
+    return Estimate(float(logsumexp(log_probs) - np.log(len(runs))), stderr, "tempering", *totals, doubt=runs[-1].doubt)

@@ -1,1 +1,1 @@
-"""Contraction curves and their plots."""
+"""Contraction curves, prior comparison, where the doubt is, and their plots."""

@@ -13,16 +13,7 @@ from bayes_pips.alternative.probability import estimate
 from bayes_pips.alternative.rate import LowerBound, optimal_rate, setting_of
 from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number, whole_number
-from bayes_pips.experiments.records import (
-    CELL,
-    ROW,
-    RUN,
-    mdp_of,
-    mdp_variables,
-    model_of,
-    model_variables,
-    stored,
-)
+from bayes_pips.experiments.records import CELL, ROW, RUN, mdp_of, mdp_variables, model_of, model_variables, stored
 from bayes_pips.inference.model import Model, describe, read_model
 from bayes_pips.inference.posterior import Posterior
 from bayes_pips.inference.priors import Prior
@@ -89,8 +80,7 @@ def contraction(
     columns |= {"reliable": columns["doubt"] == "", "rate": (0 - columns["log_prob"]) / episodes}
     if unreliable := int((~columns["reliable"]).sum()):
         warnings.warn(
-            f"{unreliable} of {found.size} estimates are not reliable. The variable 'doubt' says why.",
-            stacklevel=3,
+            f"{unreliable} of {found.size} estimates are not reliable. The variable 'doubt' says why.", stacklevel=3
         )
     settings = runs["agent_settings"]
     return xr.Dataset(
@@ -143,9 +133,6 @@ def optimal_rates(curve: xr.Dataset, given: LowerBound | None = None) -> list[tu
             "optimal rate. Give lower_bound the same ones, or leave bound out to have it computed."
         )
     return [
-        (
-            given if given is not None and given.setting == setting else optimal_rate(mdp, model, epsilon, policy),
-            names,
-        )
+        (given if given is not None and given.setting == setting else optimal_rate(mdp, model, epsilon, policy), names)
         for setting, (model, names) in groups.items()
     ]

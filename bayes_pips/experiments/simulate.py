@@ -162,10 +162,7 @@ class _Recorder:
             "policy": ((*RUN, *CELL[:2]), self._policies),
             "value": (RUN, self._values),
             "correct": (RUN, correct),
-            "performance": (
-                RUN,
-                np.where(correct, 1, 1 - (optimum - self._values) / (abs(optimum) or np.nan)),
-            ),
+            "performance": (RUN, np.where(correct, 1, 1 - (optimum - self._values) / (abs(optimum) or np.nan))),
             "regret": (RUN, self._regrets),
             **{name: (RUN, values) for name, values in sorted(self._reports.items())},
         }

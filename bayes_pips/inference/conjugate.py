@@ -147,11 +147,11 @@ def _reward_fields(law: Any, problem: Problem) -> dict[str, Any] | None:
         ends = dict(zip(("reward_low", "reward_high"), problem.reward_range, strict=True))
         if isinstance(law, dist.Uniform) and _spans(law.low, law.high, problem):
             return ends | {"successes": 1, "failures": 1}
-        low, high = 0, 1
+        start, stop = 0, 1
         if type(law) is dist.TransformedDistribution and [type(step) for step in law.transforms] == [AffineTransform]:
             affine: Any = law.transforms[0]
-            low, high, law = affine.loc, affine.loc + affine.scale, law_of({"type": "sample", "fn": law.base_dist})
-        if isinstance(law, dist.Beta) and _spans(low, high, problem):
+            start, stop, law = affine.loc, affine.loc + affine.scale, law_of({"type": "sample", "fn": law.base_dist})
+        if isinstance(law, dist.Beta) and _spans(start, stop, problem):
             return ends | {"successes": law.concentration1, "failures": law.concentration0}
         return None
     if isinstance(law, dist.Uniform):
@@ -161,7 +161,7 @@ def _reward_fields(law: Any, problem: Problem) -> dict[str, Any] | None:
     if type(normal) is not dist.Normal:
         return None
     reach = _NORMAL_REACH * normal.scale
-    low, high = getattr(law, "low", None), getattr(law, "high", None)
+    low, high = (getattr(law, end, None) for end in ("low", "high"))
     return {
         "reward_low": normal.loc - reach - (0 if high is None else abs(high - normal.loc)) if low is None else low,
         "reward_high": normal.loc + reach + (0 if low is None else abs(low - normal.loc)) if high is None else high,

@@ -19,7 +19,8 @@ from bayes_pips.precision import compiled
 # Islands never exchange particles, so their spread measures the error.
 ISLANDS, PARTICLES = 8, 1024
 _EFFECTIVE_SHARE = 0.65
-_MAX_STAGES = 600
+# A run gives up after this many moves of each particle, which take minutes.
+_BUDGET = 1200
 _MAX_MOVES, _MEMORY = 24, 0.3
 
 
@@ -55,23 +56,26 @@ class Ensemble:
     def positions(self) -> np.ndarray:
         return self.islands.reshape(-1, self.islands.shape[-1])
 
+    def move(self) -> np.ndarray:
+        """One trajectory for each particle. Gives their log likelihoods."""
+        settings = (self.target, self.wall, float(self.eta), self._scale, float(self._step))
+        moves = [_move(random_key(self._generator), island, *settings) for island in self.islands]
+        self.islands, accepted, gradients, log_likelihoods = (np.array(part) for part in zip(*moves, strict=True))
+        self._step = min(self._step * np.exp(1.5 * (accepted.mean() - ACCEPTANCE)), 0.5)
+        self._acceptances.append(accepted.mean())
+        # Separate modes widen the positions and the gradients alike, so their ratio keeps one mode's scale.
+        spreads = [np.nanstd(part.reshape(-1, len(self._scale)), 0) for part in (self.islands, gradients)]
+        self._scale = np.sqrt(np.maximum(spreads[0], 1e-12) / np.maximum(spreads[1], 1e-12))
+        return np.nan_to_num(log_likelihoods, nan=-1e300, neginf=-1e300)
+
     def mix(self) -> np.ndarray:
         """Move until the log likelihood, on which the next weights depend, has forgotten its past. Gives it."""
-        before = None
+        before = self.move().ravel()
         for _ in range(_MAX_MOVES):
-            settings = (self.target, self.wall, float(self.eta), self._scale, float(self._step))
-            moves = [_move(random_key(self._generator), island, *settings) for island in self.islands]
-            self.islands, accepted, gradients, log_likelihoods = (np.array(part) for part in zip(*moves, strict=True))
-            self._step = min(self._step * np.exp(1.5 * (accepted.mean() - ACCEPTANCE)), 0.5)
-            self._acceptances.append(accepted.mean())
-            # Separate modes widen the positions and the gradients alike, so their ratio keeps one mode's scale.
-            spreads = [np.nanstd(part.reshape(-1, len(self._scale)), 0) for part in (self.islands, gradients)]
-            self._scale = np.sqrt(np.maximum(spreads[0], 1e-12) / np.maximum(spreads[1], 1e-12))
-            if before is None:
-                before = log_likelihoods.ravel()
-            elif not np.ptp(before) or spearmanr(before, log_likelihoods.ravel()).statistic < _MEMORY:
+            log_likelihoods = self.move()
+            if not np.ptp(before) or spearmanr(before, log_likelihoods.ravel()).statistic < _MEMORY:
                 break
-        return np.nan_to_num(log_likelihoods, nan=-1e300, neginf=-1e300)
+        return log_likelihoods
 
     def resample(self, log_weights: np.ndarray) -> None:
         size = log_weights.shape[1]
@@ -81,7 +85,7 @@ class Ensemble:
 
     def toward(self, eta: float) -> Iterator[None]:
         """Step η up or down to a goal, pausing after the moves at each stage."""
-        for _ in range(_MAX_STAGES):
+        while len(self._acceptances) < _BUDGET:
             log_likelihoods = self.mix()
             yield
             if self.eta == eta:
@@ -92,7 +96,8 @@ class Ensemble:
             change = _bearable(log_likelihoods, max(eta - self.eta, -0.35 * self.eta))
             self.eta, self.stages = eta if change == eta - self.eta else self.eta + change, self.stages + 1
             self.resample(change * log_likelihoods)
-        self.doubt = f"η reached only {self.eta:.2g}"
+        self.log_ratios += np.nan
+        self.doubt = f"tempering ran out of moves at η = {self.eta:.2g}"
 
     def run_to(self, eta: float) -> None:
         for _ in self.toward(eta):

@@ -21,13 +21,7 @@ class Wall(Protocol):
 
 
 def trajectory(
-    key: PRNGKeyArray,
-    start: Position,
-    target: Target,
-    wall: Wall | None,
-    eta: Array,
-    scale: Array,
-    step: Array,
+    key: PRNGKeyArray, start: Position, target: Target, wall: Wall | None, eta: Array, scale: Array, step: Array
 ) -> tuple[Position, Array, Array]:
     """One Metropolis move. Gives the position, whether it moved, and the log density's gradient there."""
     momentum_key, uniform_key = jax.random.split(key)

@@ -117,6 +117,10 @@ class Knowledge:
         np.put_along_axis(table, np.broadcast_to(self.structure.successors, rows.shape), rows, -1)
         return table
 
+    def tally_by_next_state(self) -> Tally:
+        counts: Any = self.by_next_state(self.tally.counts)
+        return self.tally._replace(counts=counts)
+
     def labelled(self, parameters: Parameters, problem: Problem, leading: tuple[str, ...] = ()) -> xr.Dataset:
         """`transitions` and mean `rewards` for every stage. A last stage without rows takes the prior's mean."""
         rows, rewards = map(np.asarray, parameters)

@@ -93,12 +93,11 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
         _check_values(found.cells)
         path = "conjugate" if method == "auto" else "nuts"
         return Model(prior, problem, path, found.cells, has_factor=found.has_factor)
-    model = Model(
-        prior, problem, "nuts", None, found.direct and not found.has_factor, found.has_factor, found.learns_noise
-    )  # type: ignore[arg-type]
-    if found.collapses and method == "auto":
-        return replace(model, method="collapsed", cells=_outline(model, found), fills_outline=found.direct)
-    return replace(model, cells=_outline(model, found))
+    collapsed = found.collapses and method == "auto"
+    outline = _outline(Program(with_noise_site(prior), problem), found)
+    fills_outline = found.direct and (found.collapses or not found.has_factor)
+    path = "collapsed" if collapsed else "nuts"
+    return Model(prior, problem, path, outline, fills_outline, found.has_factor, found.learns_noise)
 
 
 class _Dependencies:
@@ -195,10 +194,10 @@ def _cell_sites(program: Program, positions: jax.Array) -> dict[str, jax.Array]:
     return {name: sites[name] for name in CELL_SITES}
 
 
-def _outline(model: Model, found: _Dependencies) -> ConjugatePrior:
+def _outline(program: Program, found: _Dependencies) -> ConjugatePrior:
     """Draws from the prior show what its sites' types do not."""
-    problem = model.problem
-    draws = jax.device_get(_cell_sites(model.program, forward_draws(model.program, random_key(seeded(0)))))
+    problem = program.problem
+    draws = jax.device_get(_cell_sites(program, forward_draws(program, random_key(seeded(0)))))
     rows = draws["transitions"].reshape(BATCH, -1, problem.states, problem.actions, problem.states)
     invalid = ~((rows >= 0).all(-1) & np.isclose(rows.sum(-1), 1)).all(0)
     if invalid.any():

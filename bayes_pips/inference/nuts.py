@@ -65,7 +65,7 @@ def run_nuts(
     states = []
     # Starts far out in a vague prior's tails can be beyond recovery, so they are drawn in.
     for start in np.clip(np.nan_to_num(forward_draws(program, random_key(generator))[:CHAINS]), -4, 4):
-        state = (start, np.float64(0.1), np.ones(program.size))
+        state: Any = (start, np.float64(0.1), np.ones(program.size))
         for rung in [*range(rungs, 0, -1), 0, 0]:
             positions, _, step, metric = map(
                 np.asarray, _run(random_key(generator), target, eta / _LADDER**rung, *state, True)

@@ -38,7 +38,7 @@ class CollapsedKnowledge(_Walking):
     refresh_at: Array
 
     def refreshed(self, key: PRNGKeyArray, episode: Array) -> Self:
-        def refresh() -> Self:
+        def refresh() -> Any:
             target = CollapsedTarget(self.data, 1.0, self.program)
             walker = self.walker.moved(key, target, 1.0)
             conditional = target.evaluate(walker.position)[2]

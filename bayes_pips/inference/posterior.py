@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jaxtyping import Int
-from numpyro.infer.util import log_density
 
 from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.inference.draws import Draws, draw_log_densities, labelled_draws
 from bayes_pips.inference.ensemble import PARTICLES, Ensemble
-from bayes_pips.inference.knowledge import Knowledge, Tally
-from bayes_pips.inference.likelihood import joint_model, log_likelihood, log_marginal, with_noise_site
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.likelihood import joint_model, log_marginal, with_noise_site
 from bayes_pips.inference.model import CELL_SITES, Model, describe, read_model
 from bayes_pips.inference.nuts import CHAINS, Chains, run_nuts
 from bayes_pips.inference.priors import Prior
@@ -27,9 +27,6 @@ from bayes_pips.mdp.planning import Parameters, optimal_policy
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.precision import compiled, in_float64
-
-# Site values with one leading axis of draws. Transitions are in the layout of the posterior's `knowledge`.
-Draws = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -83,11 +80,9 @@ class Posterior:
     @property
     def model(self) -> Callable[[], None]:
         """The prior with the η-scaled likelihood, as a NumPyro model of no arguments."""
-        return joint_model(with_noise_site(self.prior), self.problem, self._dense_tally, self.reward_std, self.eta)
-
-    @property
-    def _dense_tally(self) -> Tally:
-        return self.knowledge.tally._replace(counts=self.statistics.transition_counts)  # type: ignore[arg-type]
+        return joint_model(
+            with_noise_site(self.prior), self.problem, self.knowledge.tally_by_next_state(), self.reward_std, self.eta
+        )
 
     @property
     def target(self) -> FullTarget | CollapsedTarget:
@@ -143,14 +138,10 @@ class Posterior:
             attrs = {"r_hat": chains.r_hat, "ess": chains.ess, "divergences": chains.divergences, "doubt": chains.doubt}
         tree = self.labelled(sites, chain_count, **attrs)
         if log_densities:
-            for group, values in zip(("log_prior", "log_likelihood"), self._log_densities(sites), strict=True):
-                tree[group] = xr.Dataset(
-                    {
-                        "joint": tree["posterior"]["rewards"][:, :, 0, 0, 0]
-                        .copy(data=values.reshape(chain_count, -1))
-                        .reset_coords(drop=True)
-                    }
-                )
+            densities = draw_log_densities(sites, self.read, self.knowledge, self.eta)
+            indices = {dim: tree["posterior"][dim] for dim in ("chain", "draw")}
+            for group, values in zip(("log_prior", "log_likelihood"), densities, strict=True):
+                tree[group] = xr.Dataset({"joint": (tuple(indices), values.reshape(chain_count, -1))}, indices)
         return tree
 
     @in_float64
@@ -209,27 +200,9 @@ class Posterior:
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *batches)
 
     def labelled(self, sites: Draws, chains: int = 1, **attrs: Any) -> xr.DataTree:
-        by_chain: Any = {name: values.reshape(chains, -1, *values.shape[1:]) for name, values in sites.items()}
-        cells = Parameters(*(by_chain.pop(name) for name in CELL_SITES))
-        group = self.knowledge.labelled(cells, self.problem, ("chain", "draw"))
-        for name, values in by_chain.items():
-            group[name] = (("chain", "draw", *(f"{name}_dim_{axis}" for axis in range(values.ndim - 2))), values)
+        group = labelled_draws(sites, chains, self.knowledge, self.problem)
         group.attrs.update(method=self.method, eta=self.eta, likelihood=self.likelihood, **attrs)
         return xr.DataTree.from_dict({"posterior": group})
-
-    def _log_densities(self, sites: Draws) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.knowledge.by_next_state(sites["transitions"])
-        cells = self.read.cells
-        values = sites | {"transitions": np.maximum(rows, 1e-300 * (cells.concentration > 0))}
-        if cells.knows_rewards:
-            del values["rewards"]
-        known = {"rewards": cells.reward_low if cells.payoffs is None else cells.payoffs}
-
-        def densities(draw: dict[str, Any]) -> tuple[Any, Any]:
-            log_prior = log_density(with_noise_site(self.prior), (self.problem,), {}, draw)[0]
-            return log_prior, self.eta * log_likelihood(self.problem, self._dense_tally, known | draw, self.reward_std)
-
-        return jax.device_get(jax.jit(jax.vmap(densities))(values))
 
     def __repr__(self) -> str:
         return f"Posterior({self.statistics!r}, prior={describe(self.prior)}, method={self.method!r}, eta={self.eta:g})"

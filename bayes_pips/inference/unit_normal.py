@@ -89,10 +89,7 @@ class UnitNormal(NamedTuple):
         at the nearer edge: exact for the uniform, for a sharp peak and far out in a tail.
         """
         flipped = self.peak + self.slope / (self.curvature + 1) > 0.5
-        near, slope = (
-            jnp.where(flipped, 1 - self.peak, self.peak),
-            jnp.where(flipped, -self.slope, self.slope),
-        )
+        near, slope = (jnp.where(flipped, 1 - self.peak, self.peak), jnp.where(flipped, -self.slope, self.slope))
         linear, quadratic = slope + self.curvature * near + 2, self.curvature + 8
         spread = jnp.sqrt(linear**2 + 4 * quadratic)
         root = jnp.where(linear > 0, (linear + spread) / (2 * quadratic), 2 / (spread - linear))

@@ -12,11 +12,7 @@ FORMAT_VERSION = 1
 
 def stamp(kind: str) -> dict[str, str | int]:
     """The attributes that mark a Dataset as one of this package's results."""
-    return {
-        "bayes_pips_result": kind,
-        "format_version": FORMAT_VERSION,
-        "bayes_pips_version": version("bayes-pips"),
-    }
+    return {"bayes_pips_result": kind, "format_version": FORMAT_VERSION, "bayes_pips_version": version("bayes-pips")}
 
 
 def _require_result(results: xr.Dataset, what: str) -> None:

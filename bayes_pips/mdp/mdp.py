@@ -258,12 +258,7 @@ class MDP:
         """What an agent may know about this MDP."""
         self.require_horizon()
         return Problem(
-            self.initial,
-            self.available,
-            self.continuation,
-            self.reward_range,
-            self.likelihood_std,
-            self.labels,
+            self.initial, self.available, self.continuation, self.reward_range, self.likelihood_std, self.labels
         )
 
     def __repr__(self) -> str:

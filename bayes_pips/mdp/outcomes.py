@@ -36,9 +36,7 @@ class Outcomes(NamedTuple):
         cells, states = self.next_state.shape[:3], self.next_state.shape[1]
         size = np.prod(cells, dtype=float) * states
         require_memory(
-            24 * size,
-            f"A dense table for {states:,} states and {cells[2]:,} actions",
-            "Merge states or actions.",
+            24 * size, f"A dense table for {states:,} states and {cells[2]:,} actions", "Merge states or actions."
         )
         row_starts = states * np.arange(np.prod(cells)).reshape(*cells, 1)
         totals = np.bincount((row_starts + self.next_state).ravel(), values.ravel(), int(size))
@@ -59,10 +57,7 @@ class Outcomes(NamedTuple):
 
 
 def group_outcomes(
-    shape: tuple[int, int, int],
-    cells: tuple[np.ndarray, np.ndarray, np.ndarray],
-    listed: Outcomes,
-    labels: Labels,
+    shape: tuple[int, int, int], cells: tuple[np.ndarray, np.ndarray, np.ndarray], listed: Outcomes, labels: Labels
 ) -> Outcomes:
     """Validate a flat list of outcomes, and group it by its (stage, state, action) indices."""
     index = np.ravel_multi_index(cells, shape)

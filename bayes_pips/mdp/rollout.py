@@ -33,13 +33,7 @@ class Simulator(NamedTuple):
     @classmethod
     def of(cls, mdp: MDP) -> "Simulator":
         next_state, probability, reward, terminated = mdp.outcomes
-        arrays = (
-            mdp.initial.cumsum(),
-            probability.cumsum(-1),
-            next_state.astype(np.int32),
-            reward,
-            terminated,
-        )
+        arrays = (mdp.initial.cumsum(), probability.cumsum(-1), next_state.astype(np.int32), reward, terminated)
         return cls(*map(jnp.asarray, (*arrays, np.float64(mdp.reward_std))))
 
 

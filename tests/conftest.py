@@ -1,0 +1,7 @@
+import os
+import tempfile
+
+# Compilation is most of the suite's time, so the workers and the notebooks' kernels share what each has compiled.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory()
+    os.environ.update(JAX_COMPILATION_CACHE_DIR=_CACHE.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
