@@ -178,6 +178,6 @@ def _refreshed(key: PRNGKeyArray, guide: _Guide, belief: Belief, event: Event, e
     starts = guide.modes._replace(
         cost=jnp.where(event.deviations.ravel()[guide.modes.deviation], guide.modes.cost, jnp.inf)
     )
-    modes = jax.lax.cond(common, lambda: empty, lambda: search(key, belief, event, empty, starts, effort).modes)
+    modes = jax.lax.cond(common, lambda: empty, lambda: search(key, belief, event, starts, effort).modes)
     search_at = jnp.where(anew, episode * _SEARCH_GROWTH, guide.search_at)
     return _Guide(modes, Mixture.of(belief, modes), question, common, episode * _REFRESH_GROWTH + 4, search_at)

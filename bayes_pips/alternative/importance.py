@@ -137,7 +137,7 @@ class _AdaptiveMixture:
 def _adapted(belief: Belief, event: Event, generator: np.random.Generator) -> tuple[_AdaptiveMixture, float, str]:
     """Find the modes, and refine the mixture on pilot runs. Gives it, its efficiency, and any doubt."""
     empty = Modes.empty(slot_count(event, belief.size), belief.size, np)
-    found = compiled_search(random_key(generator), belief, event, empty, empty, Effort.thorough(event))
+    found = compiled_search(random_key(generator), belief, event, empty, Effort.thorough(event))
     doubt = ""
     if not found.settled:
         doubt = "the search was still finding likely alternatives when it stopped"

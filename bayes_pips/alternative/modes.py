@@ -181,8 +181,8 @@ def _insert(modes: Modes, mode: Modes) -> tuple[Modes, Array, Array]:
     return (jax.tree.map(lambda column, entry: column.at[slot].set(entry, mode="drop"), modes, mode), gained, dropped)
 
 
-def search(key: PRNGKeyArray, belief: Belief, event: Event, kept: Modes, starts: Modes, effort: Effort) -> Search:
-    """Add to `kept` the modes found from the filled slots of `starts`, then by sweeping, then by perturbing."""
+def search(key: PRNGKeyArray, belief: Belief, event: Event, starts: Modes, effort: Effort) -> Search:
+    """The modes found from the filled slots of `starts`, then by sweeping the deviations, then by perturbing."""
     deviation_count = event.deviations.sum()
     (deviations,) = jnp.nonzero(event.deviations.ravel(), size=event.deviations.size)
     extremes, vague = _extreme_starts(belief, event)
@@ -242,7 +242,7 @@ def search(key: PRNGKeyArray, belief: Belief, event: Event, kept: Modes, starts:
         )
 
     modes, index, last_gain, dropped = jax.lax.while_loop(
-        unfinished, step, (kept, following(jnp.array(0)), swept, jnp.array(-jnp.inf))
+        unfinished, step, (Modes.empty(*starts.tilt.shape), following(jnp.array(0)), swept, jnp.array(-jnp.inf))
     )
     return Search(modes, index >= last_gain + effort.patience, dropped)
 

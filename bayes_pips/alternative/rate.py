@@ -133,6 +133,8 @@ def optimal_rate(
     lower, upper, allocation = maximise(mdp, adversary.respond, schedule)
     if upper > lower * (1 + schedule.widths[-1]):
         warnings.warn(f"Γ_M is only known to lie between {lower:.4g} and {upper:.4g}.", stacklevel=4)
+    if math.isinf(lower) and not adversary.impossible:
+        warnings.warn("No alternative was found, so Γ_M is given as infinite, but that is not proved.", stacklevel=4)
     reached = visit_probabilities(mdp, np.eye(mdp.actions)[actions]).any(-1)
     return LowerBound(
         gamma=(lower + upper) / 2,
@@ -153,7 +155,7 @@ class _Adversary:
         solution = solve(mdp)
         self._mdp, self._prior, self._generator = mdp, knowledge, seeded(0)
         self._prepare = lambda data: prepare(data, 1.0, policy, epsilon, epsilon == 0, solution.reachable)
-        belief, event, self._impossible, _ = self._prepare(knowledge)
+        belief, event, self.impossible, _ = self._prepare(knowledge)
         self.tested = jax.device_get(event).deviations.any(-1)
         if epsilon > 0 and (loss := solution.value - evaluate(mdp, policy)) > epsilon - solution.tolerance:
             raise ValueError(f"The policy loses {loss:g}, which is not below epsilon, so its error never falls.")
@@ -162,24 +164,24 @@ class _Adversary:
             raise ValueError(
                 f"The policy is not optimal at {mdp.labels.cell(*np.argwhere(mistaken)[0])}, so its error never falls."
             )
-        self._empty = self._modes = Modes.empty(slot_count(event, belief.size), belief.size, np)
+        self._modes = Modes.empty(slot_count(event, belief.size), belief.size, np)
         # A shared row is read from the stages at which its action is available.
         rows = knowledge.given(mdp.transitions, mdp.rewards).tally.counts
         means: Any = mdp.rewards
         self._truth = Parameters(rows.max(0, keepdims=True) if len(knowledge.concentration) == 1 else rows, means)
         self.hardest: Parameters | None = None
-        self.cuts_per_round = len(self._empty.cost) if event.exact else 8
+        self.cuts_per_round = len(self._modes.cost) if event.exact else 8
         self._episodes = _IMAGINED_COST * 100
 
     def respond(self, allocation: np.ndarray, thorough: bool) -> np.ndarray:
         """Each alternative's KL divergence from the true MDP, cell by cell. Notes the `hardest` alternative."""
-        if self._impossible:
+        if self.impossible:
             return np.empty((0, allocation.size))
         counts = self._episodes * allocation[..., None] * self._mdp.transitions
         belief, event, *_ = self._prepare(self._prior.given(counts, self._mdp.rewards))
         effort = Effort.thorough(event) if thorough else Effort(sweep=False, patience=0 if event.exact else 24)
         effort = effort._replace(iterations=40, tolerance=1e-5)
-        found = compiled_search(random_key(self._generator), belief, event, self._empty, self._modes, effort).modes
+        found = compiled_search(random_key(self._generator), belief, event, self._modes, effort).modes
         self._modes = modes = jax.device_get(found)
         # A cut is valid only if its MDP is in Alt, here to within 0.01% of its cost.
         valid = np.flatnonzero(np.isfinite(modes.cost) & (-modes.strength * modes.margin < 1e-4 * modes.cost + 1))
