@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
 
 from bayes_pips.checks import require_memory
 from bayes_pips.inference import priors
@@ -15,7 +14,7 @@ from bayes_pips.inference.conjugate import ConjugatePrior, Site, conjugate_cells
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import LIKELIHOODS, with_noise_site
 from bayes_pips.inference.priors import Prior
-from bayes_pips.inference.program import BATCH, Program, forward_draws, is_latent, site_shape, values_of
+from bayes_pips.inference.program import BATCH, Program, forward_draws, is_latent, site_shape, trace_with, values_of
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
@@ -118,7 +117,7 @@ class _Dependencies:
                 prototype = np.broadcast_to(0.0, site_shape(site))
                 return zero + prototype if is_traced(site["name"]) else site["fn"].support.feasible_like(prototype)
 
-            inspect(handlers.trace(handlers.substitute(self._prior, substitute_fn=value_for)).get_trace(self._problem))
+            inspect(trace_with(self._prior, self._problem, value_for))
 
         jax.vmap(run)(jnp.zeros(1))
 

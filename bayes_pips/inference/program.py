@@ -1,6 +1,7 @@
 """A NumPyro prior as functions of one unconstrained vector, for samplers."""
 
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
 from hashlib import sha256
 from typing import Any
 
@@ -21,6 +22,14 @@ from bayes_pips.precision import compiled
 Position = Float[Array, "coordinate"]
 # Positions are drawn and evaluated this many at a time, so that each function compiles once.
 BATCH = 64
+# NumPyro keeps one stack of handlers for all threads, so two models must never run at once.
+_RUNNING_A_MODEL = threading.RLock()
+
+
+def trace_with(prior: Prior, problem: Problem, value_for: Callable[[Site], Any]) -> dict[str, Site]:
+    """The prior's sites, with the values that `value_for` gives them."""
+    with _RUNNING_A_MODEL:
+        return handlers.trace(handlers.substitute(prior, substitute_fn=value_for)).get_trace(problem)
 
 
 def is_latent(site: Site) -> bool:
@@ -76,7 +85,7 @@ class Program:
                 return None
             return jnp.zeros(site_shape(site)) if site["name"] in self.integrated else value_for(site)
 
-        return handlers.trace(handlers.substitute(self.prior, substitute_fn=substitute)).get_trace(self.problem)
+        return trace_with(self.prior, self.problem, substitute)
 
     def evaluate(self, position: Position) -> tuple[Float[Array, ""], dict[str, Site]]:
         """The log prior density of a position, and the model's trace there."""
