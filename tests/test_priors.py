@@ -183,9 +183,10 @@ def test_gallery_contract(path):
 def test_a_sampled_prior_drives_the_agents_and_the_curve(tmp_path, monkeypatch):
     def laplace(problem):
         numpyro.sample("transitions", dist.Dirichlet(np.ones((1, 2, 1))))
-        numpyro.sample("rewards", dist.Laplace(np.full((1, 2), 0.5)))
+        numpyro.sample("rewards", dist.Laplace(np.full((1, 2), 5000.0), 1000.0))
 
-    mdp = bp.MDP(np.ones((1, 2, 1)), [[0.6, 0.4]], horizon=1, reward_std=0.5)
+    # Large units, which the chains must adapt to.
+    mdp = bp.MDP(np.ones((1, 2, 1)), [[5100, 4900]], horizon=1, reward_std=500, reward_range=(4500, 5500))
     agents = {
         "PIPS": bp.agents.PIPS(prior=laplace),
         "PSRL": bp.agents.PSRL(prior=laplace),

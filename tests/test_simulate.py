@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import matplotlib
@@ -138,6 +139,16 @@ def test_the_line_in_the_plot_follows_the_prior():
     assert bp.plot_contraction(curve).lines[-1].get_ydata()[0] == pytest.approx(3 * 0.2**2 / 8, rel=1e-3)
     with pytest.raises(ValueError, match="another MDP, epsilon, policy or prior"):
         bp.plot_contraction(curve, bound=bp.lower_bound(mdp))
+
+
+def test_a_file_of_format_1_still_opens_whole():
+    runs = bp.load(Path(__file__).parent / "reference" / "format_1_runs.nc")
+    statistics = bp.statistics_of(runs.sel(agent="Uniform", seed=0, episode=20))
+    assert statistics.visits.sum() == 60 and bp.solve(bp.mdp_of(runs)).value == pytest.approx(1.8)
+    case = Case(statistics.transition_counts, statistics.reward_means, np.zeros((3, 1), int), reward_std=1, shared=True)
+    found = bp.contraction(runs, progress=False).sel(agent="Uniform", seed=0, episode=20)
+    hits = len(case.rejection(50_000, np.random.default_rng(0))[0])
+    assert abs(found["log_prob"] - np.log(hits / 50_000)) < 4 * np.hypot(found["stderr"], hits**-0.5)
 
 
 def test_termination_unavailable_actions_and_transition_rewards_are_simulated():

@@ -1,6 +1,6 @@
 """A Hamiltonian move that can be confined to a region, and a chain of such moves that tunes itself."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -59,19 +59,22 @@ class Walker(NamedTuple):
 
     position: Position
     precision: Float[Array, "coordinate"]
+    least_precision: Float[Array, "coordinate"]
     step: Float[Array, ""]
 
     @classmethod
-    def at(cls, position: Position) -> "Walker":
-        return cls(position, jnp.ones_like(position), jnp.full((), 0.2, float))
+    def at(cls, position: Any, prior_spread: Any) -> "Walker":
+        precision = jnp.asarray(prior_spread) ** -2.0
+        return cls(jnp.asarray(position), precision, precision / 8, jnp.full((), 0.2, float))
 
     @property
     def scale(self) -> Array:
-        return (self.precision + 0.05) ** -0.5
+        return (self.precision + self.least_precision) ** -0.5
 
     def moved(self, key: PRNGKeyArray, target: Target, eta: Array | float, wall: Wall | None = None) -> "Walker":
         position, accepted, gradient = trajectory(
             key, self.position, target, wall, jnp.asarray(eta), self.scale, self.step
         )
         precision = self.precision + (jnp.nan_to_num(gradient, nan=1, posinf=1, neginf=1) ** 2 - self.precision) / 50
-        return Walker(position, precision, jnp.clip(self.step * jnp.exp((accepted - ACCEPTANCE - 0.1) / 10), 1e-4, 0.5))
+        step = jnp.clip(self.step * jnp.exp((accepted - ACCEPTANCE - 0.1) / 10), 1e-4, 0.5)
+        return self._replace(position=position, precision=precision, step=step)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.infer.hmc import hmc
 
-from bayes_pips.inference.program import Position, Program, forward_draws
+from bayes_pips.inference.program import Position, Program, bulk_of, forward_draws
 from bayes_pips.inference.samplers import random_key
 from bayes_pips.inference.targets import Target
 from bayes_pips.precision import compiled
@@ -63,9 +63,11 @@ def run_nuts(
     """At least `draws` in all. `sharpness` is about how many times more precise than the prior the likelihood is."""
     rungs = int(np.log(max(eta * sharpness, 1)) / np.log(_LADDER))
     states = []
+    prior_draws = np.nan_to_num(forward_draws(program, random_key(generator)))
+    median, spread = bulk_of(prior_draws)
     # Starts far out in a vague prior's tails can be beyond recovery, so they are drawn in.
-    for start in np.clip(np.nan_to_num(forward_draws(program, random_key(generator))[:CHAINS]), -4, 4):
-        state: Any = (start, np.float64(0.1), np.ones(program.size))
+    for start in np.clip(prior_draws[:CHAINS], median - spread, median + spread):
+        state: Any = (start, np.float64(0.1), spread**2)
         for rung in [*range(rungs, 0, -1), 0, 0]:
             positions, _, step, metric = map(
                 np.asarray, _run(random_key(generator), target, eta / _LADDER**rung, *state, True)

@@ -11,7 +11,7 @@ from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.hamiltonian import Walker
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import Model
-from bayes_pips.inference.program import Program, forward_draws
+from bayes_pips.inference.program import Program, bulk_of, forward_draws
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.inference.targets import CollapsedTarget, FullTarget
 from bayes_pips.mdp.planning import Parameters
@@ -73,7 +73,7 @@ def starting_knowledge(model: Model, reward_std: float) -> Knowledge:
     if model.method == "conjugate":
         return jax.device_put(knowledge)
     program = model.hyperparameters if model.method == "collapsed" else model.program
-    walker = Walker.at(jnp.median(forward_draws(program, random_key(seeded(0))), 0))
+    walker = Walker.at(*bulk_of(forward_draws(program, random_key(seeded(0)))))
     if model.method == "nuts":
         return jax.device_put(SampledKnowledge(**vars(knowledge), walker=walker, program=program))
     conditional = CollapsedTarget(knowledge, 1.0, program).evaluate(walker.position)[2]

@@ -138,3 +138,9 @@ class Program:
 @compiled(static_argnums=0)
 def forward_draws(program: Program, key: PRNGKeyArray) -> Float[Array, "batch coordinate"]:
     return jax.vmap(program.forward)(jax.random.split(key, BATCH))
+
+
+def bulk_of(draws: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each coordinate's median and spread under the prior, which its tails do not sway. Samplers start there."""
+    low, median, high = np.quantile(np.nan_to_num(draws), [0.25, 0.5, 0.75], 0)
+    return median, np.maximum((high - low) / 1.35, 1e-9)
