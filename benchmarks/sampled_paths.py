@@ -16,7 +16,7 @@ from tests.oracles import Case, instance, reference
 
 
 def agreement():
-    print("Shortcut against NUTS: the largest difference of a mean or a spread, in standard errors")
+    print("Shortcut against NUTS: the largest difference of a mean or a variance, in standard errors")
     mdp, generator = bp.environments.random(3, 2, 2), np.random.default_rng(0)
     counts, wins = generator.multinomial(40, mdp.transitions), generator.binomial(40, mdp.rewards)
     statistics = bp.Statistics.from_counts(counts, wins / 40, reward_squares=wins)
@@ -29,9 +29,13 @@ def agreement():
             ]
             sites = [site for site, values in trees[0].posterior.items() if values.std("draw").min() > 1e-9]
             scores = []
-            for statistic, kind in (("mean", "mean"), ("std", "sd")):
-                values = [getattr(tree.posterior.dataset[sites], statistic)(("chain", "draw")) for tree in trees]
-                errors = [arviz_stats.mcse(tree.posterior.dataset[sites], method=kind) for tree in trees]
+            groups = [tree.posterior.dataset[sites] for tree in trees]
+            centre = groups[0].mean(("chain", "draw"))
+            # ArviZ 0.8's error of a standard deviation ignores the squares' own autocorrelation, so use variances.
+            for power in (1, 2):
+                moments = [(group - centre) ** power for group in groups]
+                values = [moment.mean(("chain", "draw")) for moment in moments]
+                errors = [arviz_stats.mcse(moment, method="mean") for moment in moments]
                 scores += [abs((values[0] - values[1]) / np.hypot(*errors))[site].to_numpy().ravel() for site in sites]
             z = np.concatenate(scores)
             print(
