@@ -3,7 +3,7 @@
 An MDP is drawn from the prior, data from the MDP, and a posterior from the data. If inference is right, the MDP's
 rank among the posterior's draws is uniform.
 
-python -m benchmarks.calibration [--replications 100] [NAME ...]
+python -m benchmarks.calibration [--replications 100] [--seed 0] [NAME ...]
 """
 
 import argparse
@@ -45,11 +45,11 @@ def quantities(sites, counts, means):
     }
 
 
-def calibrate(prior, replications):
-    generator = np.random.default_rng(0)
+def calibrate(prior, replications, seed):
+    generator = np.random.default_rng(seed)
     empty = bp.Statistics.from_counts(np.zeros((*SHAPE, SHAPE[1])), np.zeros(SHAPE), initial=0)
     before = bp.posterior(empty, prior, reward_std=REWARD_STD)
-    truths = before.sample_prior(replications).posterior.dataset.isel(chain=0)
+    truths = before.sample_prior(replications, seed).posterior.dataset.isel(chain=0)
     ranks, doubted = {}, 0
     for index in range(replications):
         truth = truths.isel(draw=[index])
@@ -68,9 +68,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(PRIORS))
     parser.add_argument("--replications", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     for name in options.names:
-        method, doubted, pvalues = calibrate(PRIORS[name], options.replications)
+        method, doubted, pvalues = calibrate(PRIORS[name], options.replications, options.seed)
         least = min(pvalues, key=pvalues.get)
         # A calibrated prior fails this once in a hundred runs.
         verdict = "passes" if pvalues[least] > 0.01 / len(pvalues) else "FAILS"
