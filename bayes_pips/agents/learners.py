@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayes_pips.agents.base import Part
-from bayes_pips.agents.optimism import bernstein, explore_optimistically
+from bayes_pips.agents.optimism import bernstein, capped_bernstein, explore_optimistically
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import Parameters, best_value, choices, optimal_policy
 
-# The bonus of unvisited cells compounds over stages. This keeps its square finite on long horizons.
+_BONUSES = ("capped", "literal")
+# The literal bonus of unvisited cells compounds over stages. This keeps its square finite on long horizons.
 _CEILING = 1e140
 
 Gains = Float[Array, "stage state action"]
@@ -60,7 +61,18 @@ class _Step(NamedTuple):
 
 
 class ExponentialWeights(Learner):
-    """One learner for each (stage, state). A subclass says how the temperature grows; at 0 it follows the leader."""
+    """One learner for each (stage, state). A subclass says how the temperature grows; at 0 it follows the leader.
+
+    Args:
+        bonus: "capped" is Appendix M.1's, at most the steps left. "literal" is Equation 4's, which grows severalfold
+            with each stage that has an unvisited state, and then swamps the exploration reward.
+    """
+
+    bonus: str = "capped"
+
+    def __post_init__(self) -> None:
+        if self.bonus not in _BONUSES:
+            raise ValueError(f"bonus must be one of {_BONUSES}, not {self.bonus!r}.")
 
     def respond(
         self, state: LearnerState, knowledge: Knowledge, reward: Gains, episode: Array, key: PRNGKeyArray
@@ -70,8 +82,10 @@ class ExponentialWeights(Learner):
         return weights, self.update(state, self.gains(knowledge, reward, weights, episode), available)
 
     def gains(self, knowledge: Knowledge, reward: Gains, weights: Gains, episode: Array) -> Gains:
-        """The optimistic Q of the exploration policy (Equation 4)."""
-        return explore_optimistically(knowledge, reward, bernstein(episode), _CEILING, weights).q
+        """The optimistic Q of the exploration policy."""
+        capped = capped_bernstein(episode, lambda stage: len(weights) - stage)
+        bonus = capped if self.bonus == "capped" else bernstein(episode)
+        return explore_optimistically(knowledge, reward, bonus, _CEILING, weights).q
 
     def init(self, available: Available) -> LearnerState:
         return LearnerState(jnp.zeros(available.shape), jnp.zeros((*available.shape[:2], 1)))
@@ -112,6 +126,7 @@ class Hedge(ExponentialWeights):
     rate: float = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._check("rate", number, positive=True)
 
     def temperature(self, step: _Step) -> Array:

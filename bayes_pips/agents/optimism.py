@@ -38,6 +38,17 @@ def bernstein(episode: Array, value_range: Any = None) -> Bonus:
     return bonus
 
 
+def capped_bernstein(episode: Array, value_range: Callable[[Array], Array]) -> Bonus:
+    """min(√(Var β/n) + gβ/n, g), for β = log(t + 1) and each stage's range g (Kone and Jamieson, 2026, M.1)."""
+    confidence = jnp.log(episode + 1.0)
+
+    def bonus(stage: Array, variance: Array, visits: Array, next_values: Array) -> Array:
+        span = value_range(stage)
+        return jnp.minimum((jnp.sqrt(variance * confidence * visits) + span * confidence) / visits, span)
+
+    return bonus
+
+
 def optimistic_backup(
     structure: Structure,
     moments: Moments,

@@ -6,7 +6,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.agents.frequencies import Frequencies
-from bayes_pips.agents.ucbvi import idealised_bonus
+from bayes_pips.agents.optimism import capped_bernstein
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import Values, greedy
 from bayes_pips.mdp.rollout import Episode
@@ -20,7 +20,7 @@ class SSR(Agent):
 
     def values(self, state: Frequencies, knowledge: Knowledge, episode: Array, noise: Array) -> Values:
         """The randomised Q and V. With rewards in [0, 1], V is clipped to ± twice the steps left."""
-        bonus = idealised_bonus(state.limits, episode)
+        bonus = capped_bernstein(episode, state.limits.span)
 
         def clip(stage: Array, q: Array) -> Array:
             floor, span = state.limits.floor(stage), state.limits.span(stage)

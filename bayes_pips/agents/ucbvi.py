@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.agents.frequencies import Frequencies, Limits, by_cell
-from bayes_pips.agents.optimism import Bonus
+from bayes_pips.agents.optimism import Bonus, capped_bernstein
 from bayes_pips.alternative.confidence import ConfidenceSets, mean_radius
 from bayes_pips.checks import error_chance
 from bayes_pips.inference.knowledge import Knowledge
@@ -20,17 +20,6 @@ class UCBVIState(NamedTuple):
 
     frequencies: Frequencies
     value: Float[Array, ""]
-
-
-def idealised_bonus(limits: Limits, episode: Array) -> Bonus:
-    """min(√(Var β/n) + gβ/n, g), for β = log(t + 1) and the value's range g (Kone and Jamieson, 2026, M.1)."""
-    confidence = jnp.log(episode + 1.0)
-
-    def bonus(stage: Array, variance: Array, visits: Array, next_values: Array) -> Array:
-        span = limits.span(stage)
-        return jnp.minimum((jnp.sqrt(variance * confidence * visits) + span * confidence) / visits, span)
-
-    return bonus
 
 
 class UCBVI(Agent):
@@ -61,7 +50,7 @@ class UCBVI(Agent):
         """The optimistic Q and V. Only V is capped at the largest possible return."""
         limits = state.frequencies.limits
         if self.delta is None:
-            rewards, bonus = knowledge.empirical().rewards, idealised_bonus(limits, episode)
+            rewards, bonus = knowledge.empirical().rewards, capped_bernstein(episode, limits.span)
         else:
             rewards, bonus = _hoeffding(knowledge, limits, self.delta)
         return state.frequencies.plan(knowledge, rewards, bonus, lambda stage, q: jnp.minimum(q, limits.ceiling(stage)))

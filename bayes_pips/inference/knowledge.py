@@ -159,7 +159,8 @@ class Knowledge:
 
     @property
     def row_visits(self) -> Float[Array, "#stage state action"]:
-        return pool_stages(self.tally.visits, len(self.concentration))
+        """The transitions seen from each cell. A visit whose next state is unknown says nothing of the row."""
+        return self.row_counts.sum(-1)
 
     @property
     def row_stages(self) -> int:
