@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "checks",
     "precision",
+    "tracing",
     "parallel",
     "mdp",
     "environments",

@@ -69,7 +69,7 @@ class PosteriorStopping(_PosteriorRule):
 
     def check(self, question: Question) -> Verdict:
         limit = -self.log_draws(question.knowledge.structure.available.size, question.episodes, question.delta)
-        generator = question.generator()
+        question, generator = question.decorrelated(), question.generator()
         doubt = (
             self._rough_doubt(question, limit, generator)
             or (self.guarded and self._likelihood_doubt(question, generator))
@@ -86,7 +86,8 @@ class PosteriorStopping(_PosteriorRule):
         return _TOO_LIKELY.format(rough, limit) if rough > limit + _ROUGH_ERROR else ""
 
     def _posterior_doubt(self, question: Question, limit: float, generator: np.random.Generator) -> str:
-        found, _ = estimate(self._posterior(question), question.policy, question.epsilon, Goal(_STDERR), generator)
+        posterior, goal = self._posterior(question), Goal(_STDERR)
+        found, _ = estimate(posterior, question.policy, question.epsilon, goal, generator, known=question.scope)
         if found.log_prob + _ALLOWANCE * found.stderr >= limit:
             return _TOO_LIKELY.format(found.log_prob, limit)
         return found.doubt and f"the estimate of the error probability is not reliable, as {found.doubt}"
@@ -135,7 +136,7 @@ class ResamplingStopping(_PosteriorRule):
             )
 
     def check(self, question: Question) -> Verdict:
-        cells = question.knowledge.structure.available.size
+        question, cells = question.decorrelated(), question.knowledge.structure.available.size
         needed = math.ceil(math.exp(self.log_draws(cells, question.episodes, question.delta)))
         belief, event, *_ = question.prepared(self.inflation(question.episodes))
         key, batches, drawn, index = random_key(question.generator()), counting_batches(belief, event), 0, 0

@@ -1,10 +1,10 @@
 """What a stopping rule is: a test of one policy against the data so far. It works with any agent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Float, Int
 
 from bayes_pips.agents.base import Part
 from bayes_pips.alternative.event import Event
@@ -12,11 +12,18 @@ from bayes_pips.alternative.probability import prepare
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import Model
+from bayes_pips.precision import compiled
+
+_weighted = compiled()(Knowledge.weighted)
 
 
 @dataclass(frozen=True, eq=False)
 class Question:
-    """Is `policy` ε-optimal, at confidence 1 − δ, after this many episodes? `seed` is the run's."""
+    """Is `policy` ε-optimal, at confidence 1 − δ, after this many episodes? `seed` is the run's.
+
+    `reachable` marks the (stage, state) that some policy can reach, where that is known. `correlation` bounds that
+    of each cell's reward with any function of its next state.
+    """
 
     knowledge: Knowledge
     model: Model
@@ -25,6 +32,8 @@ class Question:
     delta: float
     epsilon: float
     seed: int = 0
+    reachable: Bool[np.ndarray, "stage state"] | None = None
+    correlation: Float[np.ndarray, "#stage state action"] | float = 0.0
 
     @property
     def conjugate(self) -> Knowledge:
@@ -37,9 +46,27 @@ class Question:
         stated = self.model.problem.reward_std if self.model.learns_noise else None
         return stated or float(self.knowledge.reward_std)
 
+    @property
+    def scope(self) -> Bool[np.ndarray, "stage state"]:
+        """Where the policy must be optimal with ε = 0, if it can get there: visited or not."""
+        return np.ones(self.policy.shape, bool) if self.reachable is None else self.reachable
+
+    def decorrelated(self) -> "Question":
+        """For a test that takes a reward and its next state as independent, and so may count one event twice.
+
+        With a correlation ρ, the variance of their sum is up to 1 + ρ times the sum of their variances.
+        """
+        if not np.any(self.correlation):
+            return self
+        cells, stages = self.model.cells, np.arange(self.model.problem.horizon)[:, None, None]
+        informs = (stages < len(stages) - 1) | (len(cells.concentration) < len(stages))
+        both_learnt = informs & ((cells.concentration > 0).sum(-1) > 1) & (cells.reward_low < cells.reward_high)
+        weights = 1 / (1 + self.correlation * both_learnt)
+        return replace(self, knowledge=_weighted(self.knowledge, weights, weights), correlation=0.0)
+
     def prepared(self, eta: float = 1.0) -> tuple[Belief, Event, Any, Any]:
         """That belief, Alt(policy), whether Alt is provably empty, and how many (stage, state) it leaves out."""
-        return prepare(self.conjugate, eta, self.policy, self.epsilon, self.epsilon == 0, None)
+        return prepare(self.conjugate, eta, self.policy, self.epsilon, self.epsilon == 0, self.scope)
 
     def generator(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.episodes])

@@ -106,11 +106,3 @@ def loss_bound(knowledge: Knowledge, event: Event, reward_std: float, delta: flo
         return sets.carried_loss(structure, choices(structure, event.policy), _leads(sets, event))
     rivals, floor = sets.values(structure, structure.available, 1).q, sets.values(structure, event.followed, -1).v
     return jnp.where(event.deviations, rivals - floor[..., None], 0).max()
-
-
-@compiled()
-def loss_out_of_scope(knowledge: Knowledge, event: Event, reward_std: float, delta: float) -> Float[Array, ""]:
-    """A bound on V* − V^π for a policy that is optimal in scope."""
-    sets, structure = ConfidenceSets.of(knowledge, reward_std, delta), event.structure
-    local = jnp.where(event.scope, 0, _leads(sets, event))
-    return sets.carried_loss(structure, choices(structure, event.policy), local)

@@ -9,9 +9,19 @@ import click
 
 import bayes_pips as bp
 from bayes_pips.cli.inputs import column_mapping
-from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, to_json
+from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
 
-_READING = ("horizon", "initial", "reward_range", "ignore", "early_end", "decimal", "encoding")
+_READING = (
+    "horizon",
+    "initial",
+    "reward_bounds",
+    "reward_range",
+    "ignore",
+    "early_end",
+    "autoreset",
+    "decimal",
+    "encoding",
+)
 _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "draws", "seed")
 
 
@@ -23,6 +33,7 @@ _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "d
 @click.option("--only-tried", is_flag=True, help="An action never tried in a state is unavailable there.")
 @click.option("--horizon", type=int, help="Steps in an episode.  [default: the longest episode's]")
 @click.option("--initial", metavar="STATE", help="The start state.  [default: as logged]")
+@click.option("--reward-bounds", type=(float, float), metavar="LOW HIGH", help="Bounds on every single reward.")
 @click.option("--reward-range", type=(float, float), metavar="LOW HIGH", help="Bounds on the mean rewards.")
 @click.option("--reward-std", type=float, help="The rewards' standard deviation.  [default: from the log]")
 @click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="The file's name for a column.")
@@ -34,6 +45,8 @@ _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "d
 )
 @click.option("--ignore", multiple=True, metavar="NAME", help="A column to leave out.")
 @click.option("--early-end", type=click.Choice(["terminated", "truncated"]), help="Why unmarked episodes are short.")
+@click.option("--missing", multiple=True, metavar="TEXT", help="A text that stands for an empty cell, or '' for none.")
+@click.option("--autoreset/--no-autoreset", default=None, help="Whether the row after an episode's end is a reset.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The file's decimal mark.")
 @click.option("--encoding", help="The file's text encoding.  [default: UTF-8]")
 @click.option("--draws", type=int, help="Posterior draws.  [default: 200 to 2,000]")
@@ -47,7 +60,7 @@ def analyze(file: Path, **options: Any) -> None:
     FILE is a CSV, TSV or Parquet table with the columns episode, step, state, action, reward, next_state, terminated
     and truncated. Only state, action and reward are needed.
     """
-    from bayes_pips.diagnostics.logs.text import require_exportable
+    from bayes_pips.io.text import require_exportable
 
     with plain_messages():
         check_outputs(str(file), options["plot"], options["export"])
@@ -55,7 +68,7 @@ def analyze(file: Path, **options: Any) -> None:
             require_exportable(options["export"])
         reading = {name: options[name] for name in _READING if options[name] is not None}
         columns = column_mapping(options["columns"]) | _wide_mapping(options["wide"])
-        statistics = bp.read_episodes(file, columns=columns, **reading)
+        statistics = bp.read_episodes(file, columns=columns, missing=options["missing"] or None, **reading)
         analysis = bp.analyze(statistics, **{name: options[name] for name in _ANALYSIS})
         if options["export"]:
             analysis.export(options["export"])
@@ -85,4 +98,4 @@ def _write_plot(analysis: "bp.Analysis", path: Path) -> None:
 
     figure = Figure(figsize=SIZE, layout="constrained")
     analysis.plot(figure.subplots(1, 3))
-    figure.savefig(path, dpi=150)
+    save_figure(figure, path)

@@ -16,7 +16,7 @@ import click
 
 import bayes_pips as bp
 from bayes_pips.cli.inputs import EPISODIC_AGENTS, agent_names, load_mdp, load_prior, mdp_options, prior_options
-from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, to_json
+from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
 
 _AGENTS = ("PIPS", "PSRL", "Uniform")
 # A default run is long enough for the optimal rate to reach this log probability, within these limits.
@@ -132,7 +132,7 @@ def _write_plot(source: str, curve: Any, bound: "bp.LowerBound | None", path: Pa
         bp.plot_contraction(curve, bound=bound, quantity=quantity, ax=ax)  # type: ignore[arg-type]
     figure.axes[1].legend_.remove()  # type: ignore[union-attr]
     figure.suptitle(f"{Path(source).name}: median of {curve.sizes['seed']} seeds, 10–90% band", parse_math=False)
-    figure.savefig(path, dpi=150)
+    save_figure(figure, path)
     return True
 
 

@@ -31,6 +31,12 @@ _SHOWN_SEEDS, _SHOWN_STAGES, _SHOWN_STATES = 20, 20, 30
 @click.option("--seeds", default=1, show_default=True)
 @click.option("--max-episodes", default=1_000_000, show_default=True)
 @click.option("--live", is_flag=True, help="Drive a Gymnasium id through reset and step, without its table P.")
+@click.option(
+    "--reward-bounds",
+    type=(float, float),
+    metavar="LOW HIGH",
+    help="Bounds on every reward. --live needs these or --reward-std.",
+)
 @prior_options
 @mdp_options
 @click.option("--save", type=OUTPUT_FILE, help="Write the result to this NetCDF file.")
@@ -45,6 +51,8 @@ def identify(source: str, **options: Any) -> None:
         name, *others = agent_names([options["agent"]], _AGENTS)
         if others:
             raise ValueError("--agent takes one agent.")
+        if options["reward_bounds"] and not options["live"]:
+            raise ValueError("--reward-bounds is for --live. An MDP holds its own rewards.")
         declared = _declared(source, options) if options["live"] else {}
         mdp: Any = source if options["live"] else load_mdp(source, options)
         result = bp.identify(
@@ -70,13 +78,13 @@ def identify(source: str, **options: Any) -> None:
 def _declared(source: str, options: dict[str, Any]) -> dict[str, Any]:
     """What the options declare about a live environment."""
     given = {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
-    of_tables = ("columns", "ignore", "decimal", "encoding", "order", "declared_support", "known_rewards")
+    of_tables = ("columns", "ignore", "decimal", "encoding", "order", "wildcard", "declared_support", "known_rewards")
     refuse_options(given, "a live environment", *of_tables)
     if "horizon" not in given:
         raise ValueError(f"{source} needs --horizon, the number of steps in an episode.")
     return {
         name: given[name]
-        for name in ("horizon", "reward_std", "reward_range", "initial", "terminal_states")
+        for name in ("horizon", "reward_bounds", "reward_std", "reward_range", "initial", "terminal_states")
         if name in given
     }
 

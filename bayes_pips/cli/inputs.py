@@ -11,7 +11,7 @@ import bayes_pips as bp
 
 _BUILT_INS = ("moca", "river_swim", "combination_lock")
 _PRIORS = ("paper", "sparse", "jeffreys", "hierarchical")
-_FILE_OPTIONS = ("columns", "ignore", "terminal_states", "decimal", "encoding", "order")
+_FILE_OPTIONS = ("columns", "ignore", "terminal_states", "decimal", "encoding", "order", "wildcard")
 _MDP_OPTIONS = ("horizon", "reward_std", "reward_range", "initial", *_FILE_OPTIONS)
 EPISODIC_AGENTS = ("SharpPIPS", "PIPS", "PSRL", "UCBVI", "SSR", "Uniform")
 
@@ -33,6 +33,7 @@ mdp_options = _together(
     click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="A file's name for a column."),
     click.option("--ignore", multiple=True, metavar="NAME", help="A column of a file to leave out."),
     click.option("--terminal-state", "terminal_states", multiple=True, metavar="STATE", help="Episodes end here."),
+    click.option("--wildcard", metavar="TEXT", help="A table's mark for every state or action, or '' for none."),
     click.option("--decimal", type=click.Choice([".", ","]), help="A file's decimal mark."),
     click.option("--encoding", help="A file's text encoding.  [default: UTF-8]"),
     click.option("--order", type=click.Choice(["state-first", "action-first"]), help="The axes of an .npz file."),

@@ -1,5 +1,6 @@
 """How every command reports: messages, JSON and output files."""
 
+import io
 import json
 import math
 import warnings
@@ -29,14 +30,23 @@ def check_outputs(source: str, plot: Path | None, *others: Path | None) -> None:
     """Fail before the run, not after it."""
     from matplotlib.backend_bases import FigureCanvasBase
 
+    from bayes_pips.io.files import require_writable
+
     paths = [path for path in (plot, *others) if path is not None]
     if len({path.resolve() for path in (Path(source), *paths)}) <= len(paths):
         raise ValueError("The input and each output need a file of their own.")
     for path in paths:
-        if not path.parent.is_dir():
-            raise ValueError(f"The folder {path.parent} does not exist.")
+        require_writable(path)
     if plot and plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"--plot needs a name ending in .png, .svg or .pdf, not {plot.name}.")
+
+
+def save_figure(figure: Any, path: Path, dpi: int = 150) -> None:
+    from bayes_pips.io.files import replacing
+
+    figure.savefig(image := io.BytesIO(), format=path.suffix[1:], dpi=dpi)
+    with replacing(path) as file:
+        file.write(image.getbuffer())
 
 
 def to_json(summary: Any) -> str:

@@ -9,7 +9,7 @@ import click
 
 import bayes_pips as bp
 from bayes_pips.cli.inputs import agent_names, load_mdp, load_prior, mdp_options, prior_options
-from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, to_json
+from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
 
 _AGENTS = ("UCRL2", "PSRL", "Uniform")
 # A Gymnasium environment is checked against its own table in episodes of this many steps.
@@ -93,7 +93,7 @@ def _write_plot(source: str, runs: Any, path: Path) -> None:
     for index, ax in enumerate(figure.subplots(1, count, squeeze=False)[0]):
         bp.plot_regret(runs, bounds=index > 0, ax=ax)
     figure.suptitle(f"{Path(source).name}: mean of {runs.sizes['seed']} seeds, 10–90% band", parse_math=False)
-    figure.savefig(path, dpi=150)
+    save_figure(figure, path)
 
 
 def _summary(source: str, mdp: "bp.MDP", runs: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from bayes_pips.cli.outputs import json_option, plain_messages, to_json
+from bayes_pips.cli.outputs import json_option, plain_messages, save_figure, to_json
 
 _ENVIRONMENTS = ("moca", "river_swim", "combination_lock")
 # The table gives the episodes after which the identification rate stays at this or more.
@@ -44,7 +44,7 @@ def reproduce(
             "figures": [],
         }
         for name, figure in plot_reproduction(results).items():
-            figure.savefig(folder / f"{name}.png", dpi=100)
+            save_figure(figure, folder / f"{name}.png", dpi=100)
             summary["figures"].append(str(folder / f"{name}.png"))
     click.echo(to_json(summary) if as_json else _table(summary))
 

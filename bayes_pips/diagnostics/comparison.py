@@ -12,6 +12,7 @@ from bayes_pips.checks import number, whole_number
 from bayes_pips.diagnostics.draws import decisions_of, joined, verdict
 from bayes_pips.inference.posterior import posterior
 from bayes_pips.inference.priors import Prior
+from bayes_pips.io.text import TextFrame
 from bayes_pips.mdp.problem import Labels
 from bayes_pips.mdp.statistics import Statistics
 
@@ -70,7 +71,7 @@ def compare_priors(
                 "left_out": error.left_out,
             }
         )
-    table = pd.DataFrame(rows, pd.Index(list(priors), name="prior", tupleize_cols=False))
+    table = TextFrame(rows, pd.Index(list(priors), name="prior", tupleize_cols=False))
     best = _add_differences(table, np.array(covers_rewards))
     visited = np.any([each.visited for each in decisions], 0)
     unvisited = np.any([each.possible for each in decisions], 0) & ~visited

@@ -17,6 +17,7 @@ from bayes_pips.experiments.records import CELL, ROW, RUN, mdp_of, mdp_variables
 from bayes_pips.inference.model import Model, describe, read_model
 from bayes_pips.inference.posterior import Posterior
 from bayes_pips.inference.priors import Prior
+from bayes_pips.io.labels import listing
 from bayes_pips.io.results import stamp
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.solution import solve
@@ -57,6 +58,10 @@ def contraction(
         raise ValueError("contraction takes the runs from simulate, with their transition_counts.")
     goal, seed = Goal(number("target_stderr", target_stderr, positive=True)), whole_number("seed", seed, 0)
     runs, problem = with_run_dims(runs), mdp.problem
+    if isinstance(prior, Mapping):
+        prior, names = {str(name): each for name, each in prior.items()}, list(map(str, runs["agent"].to_numpy()))
+        if unknown := [name for name in prior if name not in names]:
+            raise ValueError(f"prior names {listing(unknown)}, but the agents in these runs are {listing(names)}.")
     models = [_model_for(runs.isel(agent=index), problem, prior, likelihood) for index in range(runs.sizes["agent"])]
     for model in models:
         model.require_covering(mdp)

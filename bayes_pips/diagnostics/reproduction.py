@@ -16,6 +16,7 @@ from bayes_pips.diagnostics.resampling_cost import resampling_cost
 from bayes_pips.environments import builtin
 from bayes_pips.environments.shuffled import shuffle_actions
 from bayes_pips.experiments.simulate import simulate
+from bayes_pips.io.files import holding
 from bayes_pips.io.results import load, save, stamp
 from bayes_pips.parallel import Advance, run_jobs
 
@@ -123,14 +124,13 @@ def reproduce(
     require_memory(1e5 * seeds, f"Recording {seeds:,} seeds", "Use fewer seeds.")
     experiments = {name: _Experiment.of(name, quick, seeds) for name in names}
     paths = {} if folder is None else {name: result_path(folder, name) for name in names}
-    results = {name: experiments[name].read(path) for name, path in paths.items() if path.exists()}
-    missing = [name for name in names if name not in results]
-    if missing and folder is not None:
-        Path(folder).mkdir(exist_ok=True)
-        if not os.access(folder, os.W_OK):
+    with holding(folder):
+        results = {name: experiments[name].read(path) for name, path in paths.items() if path.exists()}
+        missing = [name for name in names if name not in results]
+        if missing and folder is not None and not os.access(folder, os.W_OK):
             raise PermissionError(f"The folder {folder} cannot be written to.")
-    for name in missing:
-        results[name] = experiments[name].run(progress, workers)
-        if paths:
-            save(results[name], paths[name])
+        for name in missing:
+            results[name] = experiments[name].run(progress, workers)
+            if paths:
+                save(results[name], paths[name])
     return {name: results[name] for name in names}

@@ -12,7 +12,6 @@ from jaxtyping import Int
 from bayes_pips.agents.base import Agent
 from bayes_pips.agents.posterior_stopping import PosteriorStopping
 from bayes_pips.agents.stopping import Question, StoppingRule, Verdict
-from bayes_pips.alternative.confidence import loss_out_of_scope
 from bayes_pips.checks import error_chance, number
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import Model
@@ -34,8 +33,7 @@ def check_times(max_episodes: int) -> Iterator[int]:
 class Certificate:
     """A policy, and what is claimed for it. It is true as a condition if the policy is certified.
 
-    A certified policy loses at most `loss_bound`. With ε = 0 that loss can arise only at the `left_out`
-    unvisited (stage, state).
+    A certified policy loses at most `loss_bound`. The claim covers every (stage, state), so `left_out` is 0.
     """
 
     policy: Int[np.ndarray, "stage state"]
@@ -77,9 +75,17 @@ class Certifier:
         self.rule.require_feasible(model, self.delta, max_episodes)
 
     @in_float64
-    def check(self, knowledge: Knowledge, answer: Any, episodes: int, seed: int, last: bool = True) -> Certificate:
-        """Test the agent's answer. The `last` check takes more trouble to say why it fails."""
-        question = Question(knowledge, self._model, np.asarray(answer), episodes, self.delta, self.epsilon, seed)
+    def check(
+        self, knowledge: Knowledge, answer: Any, episodes: int, seed: int, last: bool = True, **system: Any
+    ) -> Certificate:
+        """Test the agent's answer. The `last` check takes more trouble to say why it fails.
+
+        `system` holds what is known of it, as the last fields of `Question`.
+        """
+        policy = np.asarray(answer)
+        question = Question(knowledge, self._model, policy, episodes, self.delta, self.epsilon, seed, **system)
+        if episodes and not self.epsilon and (unvisited := self._unvisited(question)):
+            return withheld(policy, episodes, unvisited)
         verdict = self.rule.check(question) if episodes else Verdict(False, "there are no data yet")
         if episodes and not verdict and self.epsilon and self.agent.stopping_rule() is None:
             # A sticky answer may be barely ε-optimal, and any answer may be certified (Equation L.1).
@@ -91,24 +97,30 @@ class Certifier:
         reason = verdict.reason + (self._closest_call(question) if last and episodes and not self.epsilon else "")
         return withheld(question.policy, episodes, reason)
 
+    def _unvisited(self, question: Question) -> str:
+        """Names a decision that the policy may meet, and about which only the prior speaks."""
+        cells, seen = self._model.cells, np.asarray(question.knowledge.tally.visits).any(-1)
+        if len(cells.concentration) == 1 and (cells.knows_rewards or len(cells.reward_low) == 1):
+            seen = seen.any(0)
+        unseen = question.scope & ~seen & (self._model.problem.available.sum(-1) > 1)
+        if not unseen.any() or not (unseen := unseen & np.asarray(question.prepared()[1].scope)).any():
+            return ""
+        where = self._model.problem.labels.cell(*np.argwhere(unseen)[0].tolist())
+        remedy = ", or rule it out with initial or the prior's support" * (question.reachable is None)
+        return (
+            f"the policy may reach {where}, which no episode has visited (such decisions: {unseen.sum():,}). "
+            f"Set epsilon above 0 if that is rare{remedy}"
+        )
+
     def _certified(self, question: Question, reason: str) -> Certificate:
-        loss, left_out = self.epsilon, 0
-        claim = f"the policy's expected return is within {loss:g} of the best."
-        if not self.epsilon:
-            _, event, _, unvisited = question.prepared()
-            claim, left_out = "the policy is optimal.", int(unvisited)
-            if left_out:
-                loss = float(loss_out_of_scope(question.conjugate, event, question.reward_std, self.delta))
-                claim = (
-                    "the policy is optimal at every visited state that it can reach. At the same confidence, it loses "
-                    f"at most {_rounded_up(loss):g} elsewhere, at the {left_out} unvisited (stage, state)."
-                )
+        within = f"the policy's expected return is within {self.epsilon:g} of the best."
+        claim = within if self.epsilon else "the policy is optimal."
         statement = (
             f"Certified after {question.episodes:,} episodes: except with probability at most {self.delta:g}, {claim} "
             f"{self.rule.basis()} It assumes that the states are Markov, and that the prior's support, shared stages "
             "and reward range hold."
         )
-        return Certificate(question.policy, question.episodes, True, reason, statement, loss, left_out)
+        return Certificate(question.policy, question.episodes, True, reason, statement, self.epsilon)
 
     def _closest_call(self, question: Question) -> str:
         """Names the decision that may be a tie, which ε = 0 can never settle."""
@@ -124,8 +136,3 @@ class Certifier:
             f". Actions {own!r} and {other!r} differ by about {gaps.min():.2g} at "
             f"{labels.cell(int(stage), int(state))}; if they are tied, only an epsilon above 0 can be certified"
         )
-
-
-def _rounded_up(bound: float) -> float:
-    unit = 10.0 ** (math.floor(math.log10(bound)) - 1) if bound > 0 else 1
-    return math.ceil(bound / unit) * unit

@@ -56,7 +56,7 @@ def identify(
 
     Args:
         mdp: An MDP, or a live Gymnasium environment or its id. A `Study` then drives it through `reset` and `step`.
-            It needs a `horizon`, and takes `Study`'s declarations, such as `reward_range`.
+            It needs a `horizon`, and `reward_bounds` or `reward_std`. It takes `Study`'s other declarations too.
         agent: By default `SharpPIPS()`. Its prior is the stopping rule's too.
         stopping: By default the agent's own rule, or else `PosteriorStopping()`.
     """
@@ -78,13 +78,15 @@ def identify(
     knowledge, simulator = starting_knowledge(model, mdp.likelihood_std), Simulator.of(mdp)
     certificates: dict[int, Certificate] = {}
     solution = solve(mdp)
+    system: dict[str, Any] = {"reachable": solution.reachable, "correlation": _correlation(mdp, agent.likelihood)}
 
     def work(seed: int, advance: Advance) -> None:
         run = Run(certifier.agent, knowledge, simulator, seed)
         try:
             for episodes in check_times(limit):
                 run.play_until(episodes, advance)
-                certificates[seed] = certifier.check(run.knowledge, run.policy, episodes, seed, episodes == limit)
+                last = episodes == limit
+                certificates[seed] = certifier.check(run.knowledge, run.policy, episodes, seed, last, **system)
                 if certificates[seed]:
                     break
         except CancelledError:
@@ -97,6 +99,16 @@ def identify(
     values = np.array([evaluate(mdp, policy) for policy in result["policy"].to_numpy()])
     correct = solution.value - values <= certifier.epsilon + solution.tolerance
     return result.assign({"value": ("seed", values), "correct": ("seed", correct)} | mdp_variables(mdp))
+
+
+def _correlation(mdp: MDP, likelihood: str) -> np.ndarray | float:
+    """The root of the share of the likelihood's variance of a reward that its next state explains."""
+    if mdp.transition_rewards is None:
+        return 0.0
+    means, (low, high) = mdp.rewards, mdp.reward_range
+    explained = (mdp.transitions * (mdp.transition_rewards - mdp.mean_rewards[..., None]) ** 2).sum(-1)
+    variance = (means - low) * (high - means) if likelihood == "bernoulli" else mdp.likelihood_std**2
+    return np.sqrt(np.minimum(explained / np.maximum(variance, 1e-300), 1))
 
 
 def _identify_live(

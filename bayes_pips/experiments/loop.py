@@ -5,7 +5,6 @@ does not depend on its batch, on its checkpoints or on where it was paused.
 """
 
 import time
-from hashlib import sha256
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from bayes_pips.io.archives import Arrays
 from bayes_pips.mdp.rollout import Simulator, rollout
 from bayes_pips.parallel import Advance, next_stretch
 from bayes_pips.precision import compiled
+from bayes_pips.tracing import digest_of
 
 # A run's keys: for its posterior's chain, for its agent and for the world.
 Keys = tuple[PRNGKeyArray, ...]
@@ -95,5 +95,6 @@ class Run:
         self._play_for(0)
 
     def code_digest(self) -> str:
-        """A digest of what the loop computes, which changes with the code of the agent or of a sampled prior."""
-        return sha256(_play.lower(*self._arguments(0)).as_text().encode()).hexdigest()[:24]
+        """A digest of what a run computes, which changes with the code of the agent or of a sampled prior."""
+        programs = first_state.trace(self.agent, self._start), _play.trace(*self._arguments(0))
+        return "".join(digest_of(program.lower().as_text(), program.jaxpr) for program in programs)

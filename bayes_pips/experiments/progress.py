@@ -1,7 +1,9 @@
 """An agent on an MDP: what is recorded of its runs, and how far each has come."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,6 +24,13 @@ from bayes_pips.mdp.solution import evaluate, solve
 
 def current_release() -> str:
     return f"bayes-pips {installed_version('bayes-pips')} with JAX {jax.__version__}"
+
+
+@cache
+def _software_digest() -> str:
+    """Changes with JAX and with this package, either of which may compile the same agent to other code."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return sha256(b"".join([current_release().encode(), *map(Path.read_bytes, sources)])).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -84,5 +93,8 @@ class Setup:
         """All that decides a run, besides the MDP and the seed. A conjugate prior is its tables, whatever made them."""
         prior = self.model.cells if self.model.method == "conjugate" else self.model.prior
         settings = {"agent": recipe(replace(self.agent, prior=None)), "prior": recipe(prior)}
-        has_code = code_in(list(settings.values()))
-        return settings | {"code": self.run(0, Progress()).code_digest() if has_code else None}
+        if not code_in(list(settings.values())):
+            return settings | {"code": None}
+        # A sampled prior's support and known rewards reach the loop as data, which its digest does not cover.
+        digest = [self.run(0, Progress()).code_digest(), recipe(self.model.cells)]
+        return settings | {"code": {"digest": digest, "software": _software_digest()}}

@@ -1,6 +1,5 @@
 """Settings as JSON: to tell how two of them differ, and to make the package's own objects again without pickles."""
 
-from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from hashlib import sha256
 from typing import Any
@@ -8,25 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayes_pips import agents
-from bayes_pips.agents.base import Part
 from bayes_pips.experiments.records import mdp_variables, rebuilt_mdp
-from bayes_pips.inference.conjugate import ConjugatePrior
-from bayes_pips.inference.priors import _BuiltIn
+from bayes_pips.experiments.schema import SETTINGS
 from bayes_pips.io.archives import Arrays
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.problem import Labels, Problem
 
-# A file can name only these classes and the package's subclasses of them.
-_FAMILIES: list[type] = [Part, _BuiltIn, ConjugatePrior, Problem, Labels]
-
-
-def allow_in_recipes(*kinds: type) -> None:
-    _FAMILIES.extend(kinds)
-
-
-def _is_ours(kind: type) -> bool:
-    return issubclass(kind, tuple(_FAMILIES)) and kind.__module__.startswith("bayes_pips.")
+_STORED_AS = {setting.kind: name for name, setting in SETTINGS.items()}
 
 
 def recipe(value: Any, arrays: Arrays | None = None) -> Any:
@@ -48,9 +34,12 @@ def recipe(value: Any, arrays: Arrays | None = None) -> Any:
         parts |= dict.fromkeys(["continuation", "transition_rewards"])
         parts |= {name.removeprefix("mdp_"): array for name, (_, array) in mdp_variables(value).items()}
         made = {"class": "MDP"}
+    elif type(value) in _STORED_AS:
+        made = {"class": _STORED_AS[type(value)]}
+        parts = {stored: getattr(value, name) for name, stored in SETTINGS[made["class"]].fields.items()}
     elif is_dataclass(value) and not isinstance(value, type):
         parts = {part.name: getattr(value, part.name) for part in fields(value)}
-        made = {"class" if _is_ours(type(value)) else "code": type(value).__name__}
+        made = {"code": type(value).__name__}
     else:
         # The leaves of a dict or another pytree are arguments of compiled code, so its digest does not cover them.
         parts = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(value) if path}
@@ -65,12 +54,6 @@ def code_in(made: Any) -> list[str]:
     return [name for entry in made for name in code_in(entry)] if isinstance(made, list) else []
 
 
-def _descendants(kinds: Any) -> Iterator[type]:
-    for kind in kinds:
-        yield kind
-        yield from _descendants(kind.__subclasses__())
-
-
 def rebuilt(made: Any, arrays: Arrays) -> Any:
     """The object that a recipe without code describes. Sequences come back as tuples."""
     if not isinstance(made, dict):
@@ -80,16 +63,14 @@ def rebuilt(made: Any, arrays: Arrays) -> Any:
     parts = {name: rebuilt(part, arrays) for name, part in made["fields"].items()}
     if made["class"] == "MDP":
         return rebuilt_mdp(**parts)
-    # Agents are imported on first use.
-    getattr(agents, made["class"], None)
-    known = {kind.__name__: kind for kind in _descendants(_FAMILIES) if _is_ours(kind)}
-    if made["class"] not in known:
+    if made["class"] not in SETTINGS:
         raise ValueError(f"This release of bayes-pips has no {made['class']}.")
-    return known[made["class"]](**parts)
+    kind, names = SETTINGS[made["class"]]
+    return kind(**{name: parts[stored] for name, stored in names.items()})
 
 
 def differences(saved: Any, given: Any, name: str) -> list[str]:
-    """A clause for each setting that differs. One that a later release has added does not count."""
+    """A clause for each setting that differs. One that a user's class has gained since does not count."""
     if isinstance(saved, dict) and isinstance(given, dict) and "fields" in saved and _shown(saved) == _shown(given):
         old, new = saved["fields"], given.get("fields", {})
         return [clause for part in old if part in new for clause in differences(old[part], new[part], f"{name}.{part}")]

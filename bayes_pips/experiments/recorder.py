@@ -13,7 +13,8 @@ from bayes_pips.experiments.folders import RunFolder
 from bayes_pips.experiments.progress import Progress, Setup, World
 from bayes_pips.experiments.records import CELL, ROW, RUN, mdp_variables, model_variables
 from bayes_pips.io.archives import Arrays
-from bayes_pips.io.results import FilePath, stamp
+from bayes_pips.io.files import FilePath
+from bayes_pips.io.results import stamp
 from bayes_pips.mdp.mdp import MDP
 
 # The positions of an agent and of a seed.
@@ -34,8 +35,12 @@ class Recorder:
         exact: bool,
     ) -> None:
         self.world, self.names, self.seeds = World(mdp), list(agents), seeds
+        self.folder = None if folder is None else RunFolder(folder)
+        if self.folder is not None:
+            agents = {name: self.folder.agent_for(name, agent) for name, agent in agents.items()}
         self.setups = [Setup(self.world, agent) for agent in agents.values()]
-        self.folder = None if folder is None else RunFolder(folder, mdp, dict(zip(agents, self.setups, strict=True)))
+        if self.folder is not None:
+            self.folder.require_same(mdp, dict(zip(agents, self.setups, strict=True)))
         # Alternating the agents lets their loops compile side by side.
         self.jobs = [(agent, seed) for seed, agent in product(range(len(seeds)), range(len(agents)))]
         self.times, self.played = (times, 0) if self.folder is None else self._fitted(self.folder, times, exact)

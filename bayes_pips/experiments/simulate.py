@@ -12,7 +12,7 @@ from bayes_pips.agents.base import Agent
 from bayes_pips.checks import number, require_memory, whole_number
 from bayes_pips.experiments.recorder import Recorder
 from bayes_pips.experiments.rounds import Cohort, cohorts
-from bayes_pips.io.results import FilePath
+from bayes_pips.io.files import FilePath, holding
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.parallel import core_count, progress_bar
 from bayes_pips.precision import in_float64
@@ -112,24 +112,25 @@ def simulate(
         checkpoints: The episodes at which to record, or how many, spaced evenly in log over the last two
             decades. The last is always `episodes`.
         folder: Where each run is saved: every `save_every` seconds, on Ctrl-C and at its end. A later call goes on
-            from there, with more episodes, seeds or agents too. Other settings are refused.
+            from there, with more episodes, seeds or agents too. Other settings are refused, and so is a second job.
         workers: Threads. By default, one for each core.
     """
     plan, save_every = plan_runs(mdp, agents, episodes, seeds, checkpoints, workers), number("save_every", save_every)
-    recorder = Recorder(mdp, *plan, folder, exact=not isinstance(checkpoints, Integral))
-    cohort = None
-    try:
-        with progress_bar(len(recorder.jobs) * episodes, "episodes", progress, recorder.played) as bar:
-            for jobs in cohorts(recorder, workers):
-                cohort = Cohort(recorder, jobs, bar, workers, save_every)
-                cohort.play()
-    except KeyboardInterrupt:
-        kept = None if cohort is None else cohort.cut_short()
-        if kept is None:
-            raise
-        warn_of_interruption(f"{kept.sizes['seed']} seeds, up to episode {kept['episode'][-1].item():,}", folder)
-        return kept
-    finally:
-        if cohort is not None:
-            cohort.save()
+    with holding(folder):
+        recorder = Recorder(mdp, *plan, folder, exact=not isinstance(checkpoints, Integral))
+        cohort = None
+        try:
+            with progress_bar(len(recorder.jobs) * episodes, "episodes", progress, recorder.played) as bar:
+                for jobs in cohorts(recorder, workers):
+                    cohort = Cohort(recorder, jobs, bar, workers, save_every)
+                    cohort.play()
+        except KeyboardInterrupt:
+            kept = None if cohort is None else cohort.cut_short()
+            if kept is None:
+                raise
+            warn_of_interruption(f"{kept.sizes['seed']} seeds, up to episode {kept['episode'][-1].item():,}", folder)
+            return kept
+        finally:
+            if cohort is not None:
+                cohort.save()
     return recorder.dataset()

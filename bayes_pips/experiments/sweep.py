@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -16,7 +17,7 @@ from bayes_pips.experiments.folders import file_name
 from bayes_pips.experiments.recorder import Recorder
 from bayes_pips.experiments.simulate import Agents, named_agents, plan_runs, recorded_bytes, warn_of_interruption
 from bayes_pips.inference.priors import Prior
-from bayes_pips.io.results import FilePath
+from bayes_pips.io.files import FilePath, holding
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.precision import in_float64
 
@@ -59,23 +60,25 @@ def sweep(
         "Recording this sweep",
         "Use fewer checkpoints, or sweep over a few MDPs at a time.",
     )
-    recorders = {}
-    for name, plan in plans.items():
-        own_folder = None if folder is None else Path(folder, file_name(name))
+    recorders, exact = {}, not isinstance(checkpoints, Integral)
+    with ExitStack() as held:
+        for name, plan in plans.items():
+            own_folder = None if folder is None else Path(folder, file_name(name))
+            held.enter_context(holding(own_folder))
+            try:
+                recorders[name] = Recorder(named_mdps[name], *plan, own_folder, exact)
+            except ValueError as error:
+                raise ValueError(f"On the MDP {name!r}: {error}") from error
         try:
-            recorders[name] = Recorder(named_mdps[name], *plan, own_folder, exact=not isinstance(checkpoints, Integral))
-        except ValueError as error:
-            raise ValueError(f"On the MDP {name!r}: {error}") from error
-    try:
-        play_all(list(recorders.values()), executor, save_every, progress)
-        results = {name: recorder.dataset() for name, recorder in recorders.items()}
-    except KeyboardInterrupt:
-        kept = {name: recorder.cut_short(recorder.finished_seeds(), 0, {}) for name, recorder in recorders.items()}
-        if not (results := {name: runs for name, runs in kept.items() if runs is not None}):
-            raise
-        warn_of_interruption(
-            ", ".join(f"{runs.sizes['seed']} seeds of {name!r}" for name, runs in results.items()), folder
-        )
+            play_all(list(recorders.values()), executor, save_every, progress)
+            results = {name: recorder.dataset() for name, recorder in recorders.items()}
+        except KeyboardInterrupt:
+            kept = {name: recorder.cut_short(recorder.finished_seeds(), 0, {}) for name, recorder in recorders.items()}
+            if not (results := {name: runs for name, runs in kept.items() if runs is not None}):
+                raise
+            warn_of_interruption(
+                ", ".join(f"{runs.sizes['seed']} seeds of {name!r}" for name, runs in results.items()), folder
+            )
     if priors is None:
         return results
     parts = {

@@ -127,7 +127,7 @@ def conjugate_cells(sites: dict[str, Site], problem: Problem, xp: Any = np) -> C
     def table(name: str, values: Any) -> Any:
         shape = np.shape(sites[name]["value"])
         staged = len(shape) == 4 or (name == "rewards" and len(shape) == 3)
-        return xp.broadcast_to(xp.asarray(values, dtype=float), shape if staged else (1, *shape))
+        return xp.broadcast_to(xp.array(values, dtype=float), shape if staged else (1, *shape))
 
     rows, law = law_of(sites["transitions"]), law_of(sites["rewards"])
     if not isinstance(rows, dist.Dirichlet | SparseDirichlet):

@@ -87,6 +87,12 @@ class Knowledge:
         )
         return replace(self, tally=Tally(*tally))
 
+    def weighted(self, transitions: Any = 1.0, rewards: Any = 1.0) -> Self:
+        """With each cell's transitions, and its rewards, counted at these weights. Frequencies and means stay."""
+        counts, *of_rewards = self.tally
+        weighted = Tally(counts * jnp.expand_dims(transitions, -1), *(part * rewards for part in of_rewards))
+        return replace(self, tally=weighted)
+
     def refreshed(self, key: PRNGKeyArray, episode: Array) -> Self:
         """Called before each episode. A closed form is always up to date."""
         return self

@@ -50,6 +50,11 @@ class Model:
     def hyperparameters(self) -> Program:
         return Program(with_noise_site(self.prior), self.problem, CELL_SITES)
 
+    def traced(self) -> "Model":
+        """With the sampler's program made now. The variables that a prior reads may change before it is sampled."""
+        _ = self.hyperparameters if self.method == "collapsed" else self.program
+        return self
+
     def knowledge(self, reward_std: float) -> Knowledge:
         return Knowledge.before_data(self.cells, self.problem, reward_std, self.method == "conjugate")
 
@@ -90,8 +95,8 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
         raise ValueError("A prior that knows the rewards has no use for a Bernoulli likelihood. Leave likelihood out.")
     if found.cells is not None and not found.hyperparameters:
         _check_values(found.cells)
-        path = "conjugate" if method == "auto" else "nuts"
-        return Model(prior, problem, path, found.cells, has_factor=found.has_factor)
+        model = Model(prior, problem, "conjugate" if method == "auto" else "nuts", found.cells, True, found.has_factor)
+        return model if method == "auto" else model.traced()
     collapsed = found.collapses and method == "auto"
     program = Program(with_noise_site(prior), problem)
     fills_outline = found.direct and (found.collapses or not found.has_factor)
@@ -99,7 +104,7 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
     model = Model(prior, problem, path, _outline(program, found), fills_outline, found.has_factor, found.learns_noise)
     # Filling the cached property saves tracing the prior again.
     model.__dict__["program"] = program
-    return model
+    return model.traced()
 
 
 class _Dependencies:

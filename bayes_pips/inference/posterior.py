@@ -59,8 +59,9 @@ class Posterior:
         counts, visits, sums, squares = map(np.asarray, knowledge.tally_by_next_state())
         statistics = Statistics(counts, sums / np.maximum(visits, 1), squares, model.problem)
         result = cls(statistics, model, float(knowledge.reward_std), eta, seed)
-        if model.method == "conjugate":
-            result.__dict__["knowledge"] = knowledge
+        # The statistics alone would lose the visits whose next state is unknown.
+        blank = knowledge if model.method == "conjugate" else model.knowledge(result.reward_std)
+        result.__dict__["knowledge"] = replace(blank, tally=knowledge.tally)
         return result
 
     @property

@@ -1,8 +1,8 @@
 """A NumPyro prior as functions of one unconstrained vector, for samplers."""
 
+import math
 import threading
 from collections.abc import Callable, Collection
-from hashlib import sha256
 from typing import Any
 
 import jax
@@ -16,8 +16,10 @@ from numpyro.distributions.transforms import biject_to
 from bayes_pips.inference.conjugate import Site, law_of
 from bayes_pips.inference.distributions import SparseDirichlet, break_sticks, log_beta, stick_logits
 from bayes_pips.inference.priors import Prior
+from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.precision import compiled
+from bayes_pips.tracing import Frozen
 
 Position = Float[Array, "coordinate"]
 # Positions are drawn and evaluated this many at a time, so that each function compiles once.
@@ -53,25 +55,18 @@ def _concentration(site: Site) -> Array | None:
 class Program:
     """The latent sites, less those that are `integrated` out.
 
-    Programs are equal when they compute the same thing, so compiled code is reused for an equal model, and never
-    for one that has changed.
+    The prior is traced once, here. Programs are equal when they compute the same thing, so compiled code is reused
+    for an equal model, and never for another.
     """
 
     def __init__(self, prior: Prior, problem: Problem, integrated: Collection[str] = ()) -> None:
-        self.prior, self.problem, self.integrated = prior, problem, integrated
-        drawn = jax.eval_shape(self._forward, jax.random.key(0))
-        self._shapes = {name: part.shape for name, part in drawn.items()}
-        self.size = sum(part.size for part in drawn.values())
-
-        def everything(position: Position) -> Any:
-            log_prior, sites = self.evaluate(position)
-            return log_prior, values_of(sites), [law_of(sites[name]) for name in integrated]
-
-        traced = jax.make_jaxpr(everything)(np.zeros(self.size))
-        text = f"{traced} {self._shapes} {list(integrated)} {problem.likelihood} {problem.reward_range}"
-        self._digest = sha256(
-            b"".join([text.encode(), *(np.asarray(part).tobytes() for part in traced.consts)])
-        ).digest()
+        self.problem, self._prior, self._integrated = problem, prior, integrated
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._types: dict[str, str] = {}
+        self._forward = Frozen(self._draw, random_key(seeded(0)))
+        self.size = sum(math.prod(shape) for shape in self._shapes.values())
+        self._evaluate = Frozen(self._density, np.zeros(self.size))
+        self._digest = f"{self._evaluate.digest()} {self._types} {problem.likelihood} {problem.reward_range}"
 
     def __hash__(self) -> int:
         return hash(self._digest)
@@ -83,12 +78,25 @@ class Program:
         def substitute(site: Site) -> Any:
             if not is_latent(site):
                 return None
-            return jnp.zeros(site_shape(site)) if site["name"] in self.integrated else value_for(site)
+            return jnp.zeros(site_shape(site)) if site["name"] in self._integrated else value_for(site)
 
-        return trace_with(self.prior, self.problem, substitute)
+        return trace_with(self._prior, self.problem, substitute)
 
     def evaluate(self, position: Position) -> tuple[Float[Array, ""], dict[str, Site]]:
-        """The log prior density of a position, and the model's trace there."""
+        """The log prior density of a position, and the latent and deterministic sites there.
+
+        Only the sites that are integrated out have their distribution, `fn`.
+        """
+        log_prior, sites = self._evaluate(jnp.asarray(position, float))
+        return log_prior, {
+            name: sites[name] | {"type": kind, "is_observed": False} for name, kind in self._types.items()
+        }
+
+    def forward(self, key: PRNGKeyArray) -> Position:
+        """A draw from the prior, ignoring any `factor`."""
+        return self._forward(key)
+
+    def _density(self, position: Position) -> tuple[Float[Array, ""], dict[str, Site]]:
         ends = np.cumsum([int(np.prod(shape)) for shape in self._shapes.values()])
         parts = dict(zip(self._shapes, jnp.split(position, ends[:-1]), strict=True))
         terms = []
@@ -111,9 +119,13 @@ class Program:
         for site in sites.values():
             if site["type"] == "sample" and site["is_observed"]:
                 terms.append((1 if site["scale"] is None else site["scale"]) * site["fn"].log_prob(site["value"]))
-        return sum((jnp.sum(term) for term in terms), jnp.zeros(())), sites
+        kept = {name: {"value": value} for name, value in values_of(sites).items()}
+        self._types = {name: sites[name]["type"] for name in kept}
+        for name in self._integrated:
+            kept[name]["fn"] = law_of(sites[name])
+        return sum((jnp.sum(term) for term in terms), jnp.zeros(())), kept
 
-    def _forward(self, key: PRNGKeyArray) -> dict[str, Array]:
+    def _draw(self, key: PRNGKeyArray) -> Position:
         parts: dict[str, Array] = {}
 
         def draw(site: Site) -> Array:
@@ -127,11 +139,7 @@ class Program:
             return value
 
         self._trace(draw)
-        return parts
-
-    def forward(self, key: PRNGKeyArray) -> Position:
-        """A draw from the prior, ignoring any `factor`."""
-        parts = self._forward(key)
+        self._shapes = {name: part.shape for name, part in sorted(parts.items())}
         return jnp.concatenate([jnp.zeros(0), *(parts[name].ravel() for name in self._shapes)])
 
 

@@ -1,6 +1,6 @@
 """One column of a table, held as numbers or as text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from bayes_pips.io.labels import parse_label
 _FLAG_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 # A live study sends one episode at a time, and on so few rows plain Python beats the libraries' set-up.
 _SHORT = 64
+_EXACT_FLOATS = 2**53
 
 
 class Column:
@@ -35,7 +36,10 @@ class Column:
             values = values.to_pandas(integer_object_nulls=True)
         elif not isinstance(values, pd.Series) and not _holds_numbers(values):
             numbers = all(isinstance(value, int | float | np.number | np.bool_) for value in values)
-            values = np.asarray(values) if numbers else pd.Series(list(values), dtype=object)
+            array = np.asarray(values) if numbers else None
+            # NumPy holds whole numbers as floats if they are of mixed types, and large ones then merge.
+            exact = array is not None and (array.dtype.kind in "biu" or not (abs(array) >= _EXACT_FLOATS).any())
+            values = array if exact else pd.Series(list(values), dtype=object)
         if _holds_numbers(values):
             return cls(name, values if isinstance(values, np.ndarray) else values.to_numpy())
         if isinstance(values.dtype, pd.StringDtype):
@@ -61,7 +65,16 @@ class Column:
 
     def select(self, rows: np.ndarray) -> "Column":
         """The rows that a mask marks."""
-        return Column(self.name, self.values[rows] if self.numeric else self.values.filter(rows))  # type: ignore[union-attr]
+        return self.take(np.flatnonzero(rows))
+
+    def take(self, rows: np.ndarray) -> "Column":
+        return Column(self.name, self.values.take(rows))
+
+    def holds(self, texts: Collection[str]) -> np.ndarray:
+        """True for the rows with one of these texts."""
+        if not texts:
+            return np.zeros(len(self.values), bool)
+        return np.array([text in texts for text in self.texts], bool)[self.codes]
 
     def blanked(self, rows: np.ndarray) -> "Column":
         """With the cells that a mask marks made empty."""

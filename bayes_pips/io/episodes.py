@@ -1,5 +1,6 @@
 """Sufficient statistics from a log of episodes."""
 
+import re
 import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -10,14 +11,19 @@ import pandas as pd
 
 from bayes_pips.checks import require_memory
 from bayes_pips.io.labels import Start, listing, lookalikes, start_weights
+from bayes_pips.io.missing import Guess
+from bayes_pips.io.receipts import Content
 from bayes_pips.io.sources import Source
-from bayes_pips.io.steps import UNKNOWN, EarlyEnd, Guess, Steps, log_schema, read_steps
+from bayes_pips.io.steps import UNKNOWN, EarlyEnd, Steps, log_schema, read_steps
 from bayes_pips.io.wide import is_wide
 from bayes_pips.mdp.logged import LogStatistics, Transitions
-from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
+from bayes_pips.mdp.problem import Labels, Problem, checked_range, require_within, start_distribution
 
 # The state that stands for an episode's end, where the log does not say in which state it ended.
 END = "(end)"
+# States are no categories if this many, and this share of them, occur in one episode alone.
+_FEWEST_UNIQUE, _NEARLY_ALL = 20, 0.8
+_FRACTION = re.compile(r"\d\.\d*[1-9]|^[+−-]?\d+,\d{2,}$")
 
 
 def read_episodes(
@@ -27,10 +33,13 @@ def read_episodes(
     initial: Start | None = None,
     states: int | Sequence[Hashable] | None = None,
     actions: int | Sequence[Hashable] | None = None,
+    reward_bounds: tuple[float, float] | None = None,
     reward_range: tuple[float, float] | None = None,
     columns: Mapping[str, Any] | None = None,
     ignore: Collection[str] = (),
     early_end: EarlyEnd = None,
+    missing: Collection[str] | None = None,
+    autoreset: bool | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> LogStatistics:
@@ -42,20 +51,26 @@ def read_episodes(
         initial: A state's label, a mapping from labels to probabilities, or a vector of probabilities.
             By default the frequencies with which the logged episodes start.
         states, actions: All the labels in order, or their number if they are 0, 1, .... By default those logged.
-        reward_range: Bounds on the mean rewards, for the prior.
+        reward_bounds: Bounds on every single reward. A row outside them is refused.
+        reward_range: Bounds on the mean rewards, for the prior. By default `reward_bounds`.
         columns: The table's names for roles that are not recognised, such as `{"reward": "payoff"}`. For a table
             with one row for each subject, a list for each role, such as `{"action": ["first", "second"], ...}`.
         ignore: Columns to leave out.
         early_end: Where no column marks termination, whether short episodes were "terminated" or "truncated".
+        missing: The texts that stand for an empty cell, such as `["NA"]`. By default those that can be nothing else.
+        autoreset: Whether the row after each episode's end is a vector environment's reset. By default the log shows.
         decimal: "." or ",". Needed only when the numbers do not show it.
         encoding: A text file's encoding.
     """
-    layout = {"columns": columns, "ignore": ignore, "early_end": early_end, "decimal": decimal, "encoding": encoding}
-    steps = read_steps(path_or_frame, horizon=horizon, states=states, actions=actions, **layout)  # type: ignore[arg-type]
+    layout: dict[str, Any] = {"columns": columns, "ignore": ignore, "early_end": early_end, "missing": missing}
+    layout |= {"autoreset": autoreset, "decimal": decimal, "encoding": encoding}
+    steps = read_steps(path_or_frame, horizon=horizon, states=states, actions=actions, **layout)
+    if states is None:
+        _check_for_measurements(steps)
     for kind, given in (("states", states), ("actions", actions)):
         if given is None and (pair := lookalikes(getattr(steps.labels, kind))):
             steps.notes.append(Guess(f"The {kind} {pair[0]!r} and {pair[1]!r} are kept apart, though they look alike."))
-    statistics = count_steps(steps, initial=initial, reward_range=reward_range)
+    statistics = count_steps(steps, initial, reward_bounds, reward_range)
     if columns and is_wide(columns) and actions is None:
         statistics = _with_actions_by_stage(statistics)
     log_schema().warn_unused(steps.unused)
@@ -65,11 +80,35 @@ def read_episodes(
     return statistics
 
 
+def _check_for_measurements(steps: Steps) -> None:
+    """Refuses fractions. Other labels may be the states of a large task that the log has barely begun to cover."""
+    labels = steps.labels.states
+    if len(labels) < _FEWEST_UNIQUE:
+        return
+    first, last = np.full(len(labels), steps.episode[-1] + 1), np.full(len(labels), -1)
+    np.minimum.at(first, steps.state, steps.episode)
+    np.maximum.at(last, steps.state, steps.episode)
+    unique = [labels[state] for state in np.flatnonzero(first == last)]
+    if len(unique) < max(_FEWEST_UNIQUE, _NEARLY_ALL * np.count_nonzero(last >= 0)):
+        return
+    message = (
+        f"{len(unique):,} of the {np.count_nonzero(last >= 0):,} states, such as {listing(unique, 3)}, occur in one "
+        "episode alone, so the log cannot compare actions in them. If they are measurements, put them into bins, as "
+        "pandas.cut does. If they are categories, list them in states=."
+    )
+    if 2 * sum(isinstance(label, float) or bool(_FRACTION.search(str(label))) for label in unique) > len(unique):
+        raise ValueError(message)
+    steps.notes.append(Guess(message))
+
+
 def count_steps(
-    steps: Steps, *, initial: Start | None = None, reward_range: tuple[float, float] | None = None
+    steps: Steps, initial: Start | None, bounds: tuple[float, float] | None, reward_range: tuple[float, float] | None
 ) -> LogStatistics:
     """The statistics of validated steps, with the start and the termination that they show."""
     labels, notes = steps.labels, list(steps.notes)
+    bounds = None if bounds is None else checked_range(bounds, "reward_bounds")
+    reward_range = bounds if reward_range is None else reward_range
+    require_within(bounds, steps.reward, steps.row)
     require_memory(
         40.0 * steps.horizon * len(labels.states) * len(labels.actions),
         f"A log with {len(labels.states):,} states, {len(labels.actions):,} actions and {steps.horizon:,} stages",
@@ -103,6 +142,8 @@ def count_steps(
         stationary=steps.stationary,
         episodes=None if steps.stationary else len(steps.episode_names or ()) or int(starts.sum()),
         notes=tuple(notes),
+        reward_bounds=bounds,
+        receipts=Content.of(steps).receipts,
     )
 
 

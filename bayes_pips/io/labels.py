@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 Start = ArrayLike | Hashable | Mapping[Any, float]
 
-_NUMBER = re.compile(r"[+-]?((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)([eE][+-]?\d\d?)?")
+# Programs write 1.2e5 or 12e+04. With neither the point nor the sign, as in 12E4, it is a code.
+_NUMBER = re.compile(r"[+-]?((0|[1-9]\d{0,99})([eE][+-]\d\d?)?|((0|[1-9]\d{0,99})\.\d*|\.\d+)([eE][+-]?\d\d?)?)")
 _ZERO_PADDED = re.compile(r"0\d+")
 
 
@@ -27,13 +28,19 @@ def parse_label(text: str) -> int | float | str:
     return int(value) if value == int(value) else float(value)
 
 
-def index_labels(texts: Sequence[str]) -> tuple[np.ndarray, tuple[Hashable, ...]]:
+def are_codes(column: Sequence[str]) -> bool:
+    """Whether a column's distinct texts hold one number in two forms that no program mixes, such as 1.1 and 1.10."""
+    parsed = (parse_label(text) for text in column if not text.lstrip("+-−").isdigit())
+    numbers = [label for label in parsed if not isinstance(label, str)]
+    return len(set(numbers)) < len(numbers)
+
+
+def index_labels(texts: Sequence[str], codes: bool = False) -> tuple[np.ndarray, tuple[Hashable, ...]]:
     """Each text's index among the distinct labels, and those labels: numbers in order, then text."""
     parsed = [parse_label(text) for text in texts]
     fractions = [label for label in parsed if isinstance(label, float)]
-    if len(set(fractions)) < len({text for text, label in zip(texts, parsed, strict=True) if isinstance(label, float)}):
-        # Where both 1.1 and 1.10 occur, they are codes.
-        parsed = list(texts)
+    if codes or len(set(fractions)) < len(fractions):
+        parsed = [label if isinstance(label, str) else text for text, label in zip(texts, parsed, strict=True)]
     elif any(_ZERO_PADDED.fullmatch(text) for text in texts):
         # Among codes such as 00 and 01, 10 is a code too.
         parsed = [str(label) for label in parsed]
@@ -42,9 +49,12 @@ def index_labels(texts: Sequence[str]) -> tuple[np.ndarray, tuple[Hashable, ...]
     return np.array([position[label] for label in parsed], int), labels
 
 
-def match_labels(texts: Sequence[str], labels: Sequence[Hashable]) -> tuple[np.ndarray, tuple[Hashable, ...]]:
-    """Each text's index among the given labels, or -1, and those labels."""
+def match_labels(
+    texts: Sequence[str], labels: Sequence[Hashable], codes: bool = False
+) -> tuple[np.ndarray, tuple[Hashable, ...]]:
+    """Each text's index among the given labels, or -1, and those labels. Codes must be spelled exactly."""
     exact, parsed = _lookups(tuple(map(str, labels)))
+    parsed = {} if codes else parsed
     indices = [exact[text] if text in exact else parsed.get(parse_label(text), -1) for text in texts]
     return np.array(indices, int), tuple(labels)
 
@@ -56,7 +66,7 @@ def _lookups(spellings: tuple[str, ...]) -> tuple[dict[str, int], dict[Hashable,
         raise ValueError(
             f"Two of the labels {listing(spellings)} are spelled alike, so a table cannot tell them apart."
         )
-    return exact, {parse_label(spelling): index for spelling, index in exact.items()}
+    return exact, {} if are_codes(list(exact)) else {parse_label(spelling): index for spelling, index in exact.items()}
 
 
 def lookalikes(labels: Sequence[Hashable]) -> list[Hashable]:

@@ -12,6 +12,7 @@ from bayes_pips.io.columns import Schema
 from bayes_pips.io.labels import Start, start_weights, state_mask
 from bayes_pips.io.npz import read_arrays
 from bayes_pips.io.tables import Table, read_table
+from bayes_pips.io.wildcards import expanded
 from bayes_pips.mdp.arrays import Order
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import SUM_TOLERANCE, Labels
@@ -50,6 +51,7 @@ def read_mdp(
     columns: Mapping[str, str] | None = None,
     ignore: Collection[str] = (),
     order: Order | None = None,
+    wildcard: str | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> MDP:
@@ -66,6 +68,8 @@ def read_mdp(
         columns: The file's names for roles that are not recognised, such as `{"reward": "payoff"}`.
         ignore: Columns or arrays to leave out.
         order: For arrays, "action-first" reads `(action, state, next_state)`.
+        wildcard: For tables, the text that stands for every state or every action, or "" for none. By default "*"
+            is every state, if no row leads to it.
         decimal: For tables, "." or ",". Needed only when the numbers do not show it.
         encoding: For tables, the text encoding.
     """
@@ -80,7 +84,10 @@ def read_mdp(
         schema = Schema(_COLUMNS, _OPTIONAL_COLUMNS, columns or {}, ignore)
         table = read_table(path, schema, decimal=decimal, encoding=encoding)
         unused = [column.name for column in table.unused]
-        mdp = _from_table(table, initial, terminal_states, horizon=horizon, **settings)
+        starts: Any = (
+            list(initial.keys()) if isinstance(initial, Mapping | pd.Series) else [initial] * isinstance(initial, str)
+        )
+        mdp = _from_table(expanded(table, wildcard, starts), initial, terminal_states, horizon=horizon, **settings)
     schema.warn_unused(unused)
     return mdp
 

@@ -1,20 +1,21 @@
 """Saving results to NetCDF, and loading them."""
 
-import os
-import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import io
+from collections.abc import Mapping
 from functools import cache
+from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import xarray as xr
 
-FORMAT_VERSION = 1
-FilePath = str | os.PathLike[str]
+from bayes_pips.io.files import FilePath, replacing
+
+FORMAT_VERSION = 2
 installed_version = cache(version)
+# From format 2, a result ends with this mark and the SHA-256 of all before it. NetCDF readers ignore both.
+_CHECKSUM_MARK, _CHECKSUM_BYTES = b"bayes-pips sha256", 32
 
 
 def stamp(kind: str) -> dict[str, str | int]:
@@ -33,22 +34,6 @@ def require_known_format(attributes: Mapping[Any, Any], what: str) -> None:
         )
 
 
-@contextmanager
-def replacing(path: FilePath) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path` in one step once it is on the disk."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"The folder {Path(path).parent} does not exist.")
-    draft = target.with_name(f".{uuid4().hex}.draft")
-    try:
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def save(results: xr.Dataset, path: FilePath) -> None:
     """Write runs or a curve, with their configuration. An existing file is replaced only once that succeeds."""
     require_known_format(results.attrs if isinstance(results, xr.Dataset) else {}, "This")
@@ -56,22 +41,33 @@ def save(results: xr.Dataset, path: FilePath) -> None:
         name for name, variable in results.data_vars.items() if variable.size > 1000 and variable.dtype.kind in "fib"
     )
     encoding = {name: {"zlib": True, "complevel": 1} for name in large}
-    with replacing(path) as draft:
-        results.drop_encoding().to_netcdf(draft, engine="h5netcdf", encoding=encoding)
+    # HDF5 crashes the process when a write fails, so it never gets to see the disk.
+    image = io.BytesIO()
+    results.drop_encoding().to_netcdf(image, engine="h5netcdf", encoding=encoding)  # type: ignore[call-overload]
+    with replacing(path) as file:
+        file.write(image.getbuffer())
+        file.write(_CHECKSUM_MARK + sha256(image.getbuffer()).digest())
 
 
 def load(path: FilePath) -> xr.Dataset:
-    """Read what `save` wrote, into memory."""
+    """Read what `save` wrote, into memory. A file that has changed since is refused."""
+    if Path(path).is_dir() or (content := Path(path).read_bytes()).startswith(b"PK"):
+        raise ValueError(
+            f"{path} is not a NetCDF file. Open a study with Study.load, and a folder of runs by repeating the "
+            "call that made it."
+        )
+    has_checksum = content.endswith(_CHECKSUM_MARK, 0, -_CHECKSUM_BYTES)
+    image = memoryview(content)[: -len(_CHECKSUM_MARK) - _CHECKSUM_BYTES]
+    if has_checksum and not content.endswith(sha256(image).digest()):
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
     try:
-        results = xr.load_dataset(Path(path), engine="h5netcdf")
-    except FileNotFoundError:
-        raise
-    except OSError as error:
-        if Path(path).is_dir() or zipfile.is_zipfile(path):
-            raise ValueError(
-                f"{path} is not a NetCDF file. Open a study with Study.load, and a folder of runs by repeating the "
-                "call that made it."
-            ) from error
+        results = xr.load_dataset(io.BytesIO(content), engine="h5netcdf")
+    except (OSError, ValueError) as error:
         raise ValueError(f"{path} is not a whole NetCDF-4 file: {error}") from error
     require_known_format(results.attrs, str(path))
+    if not has_checksum and results.attrs["format_version"] > 1:
+        raise ValueError(
+            f"{path} has no checksum, so it is damaged or another program wrote it. "
+            "xarray.load_dataset reads it unchecked."
+        )
     return results

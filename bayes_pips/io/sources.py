@@ -1,7 +1,9 @@
 """Named columns from delimited text, Parquet, data frames and plain Python."""
 
+import codecs
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from os import PathLike
@@ -24,6 +26,9 @@ Source: TypeAlias = str | PathLike[str] | pd.DataFrame | Mapping[str, Any] | Seq
 TOO_WIDE = "Name every column in the header, and put quotes around values that hold the delimiter."
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
+_OTHER_TEXT = (".json", ".jsonl", ".ndjson", ".xml", ".html", ".yaml", ".yml", ".pdf")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_CONTROL_BYTES = re.compile(rb"[\x01-\x08\x0e-\x19]")
 
 
 class Sheet(NamedTuple):
@@ -38,7 +43,11 @@ def read_sheet(source: Source, schema: Schema, encoding: str) -> Sheet:
     if isinstance(source, str | PathLike):
         path = Path(source)
         if not (path.suffix.lower() in (".parquet", ".pq") or _begins_as_parquet(path)):
-            return _read_text(path, schema, encoding)
+            try:
+                return _read_text(path, schema, encoding)
+            except ValueError:
+                _refuse_other_formats(path, encoding)
+                raise
         source = _read_parquet(path)
     elif hasattr(source, "__arrow_c_stream__") and not isinstance(source, pd.DataFrame | pd.Series):
         source = pa.table(source).to_pandas(integer_object_nulls=True)
@@ -67,6 +76,19 @@ def _length(cells: Any) -> int | None:
 def _begins_as_parquet(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(5) == b"PAR1\x15"
+
+
+def _refuse_other_formats(path: Path, encoding: str) -> None:
+    """Why a file that could not be read is no delimited text at all, if it is not."""
+    with pa.input_stream(path) as file:
+        start = file.read(4096)
+    # Text in these encodings is full of control bytes.
+    wide = start.startswith(_BYTE_ORDER_MARKS) or codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+    if path.suffix.lower() in _OTHER_TEXT or (not wide and _CONTROL_BYTES.search(start)):
+        raise ValueError(
+            f"{path.name} is in a format that is not supported here. Save it as CSV or Parquet, or read it with "
+            "pandas and pass the data frame."
+        ) from None
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:

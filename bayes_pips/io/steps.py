@@ -9,7 +9,9 @@ import numpy as np
 
 from bayes_pips.checks import whole_number
 from bayes_pips.io.columns import Schema
+from bayes_pips.io.missing import Guess, blank, blank_in_log, doubt_actions
 from bayes_pips.io.ordering import UNKNOWN, Ordered, linked, order_of, places
+from bayes_pips.io.resets import without_resets
 from bayes_pips.io.sources import Source
 from bayes_pips.io.tables import Table, read_table
 from bayes_pips.io.wide import is_wide, read_wide
@@ -17,7 +19,6 @@ from bayes_pips.mdp.problem import Labels
 
 EarlyEnd = Literal["terminated", "truncated"] | None
 
-_MISSING = ("na", "n/a", "nan", "<na>", "none", "null", "\\n", ".")
 _REQUIRED = {
     "state": "s obs observation observations states current_state from_state idstatefrom",
     "action": "a act actions idaction",
@@ -32,10 +33,6 @@ _OPTIONAL = {
     "truncated": "truncateds truncation truncations is_truncated timeout timeouts",
     "done": "dones is_done",
 }
-
-
-class Guess(str):
-    """A note on something that the table leaves open, and that the results depend on."""
 
 
 class Steps(NamedTuple):
@@ -72,6 +69,8 @@ def read_steps(
     columns: Mapping[str, Any] | None = None,
     ignore: Collection[str] = (),
     early_end: EarlyEnd = None,
+    missing: Collection[str] | None = None,
+    autoreset: bool | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> Steps:
@@ -80,21 +79,27 @@ def read_steps(
         raise ValueError(f"early_end must be 'terminated' or 'truncated', not {early_end!r}.")
     horizon = None if horizon is None else whole_number("horizon", horizon)
     ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    if columns and is_wide(columns):
-        table = read_wide(source, columns, ignore, decimal=decimal, encoding=encoding)
+    missing = [missing] if isinstance(missing, str) else missing if missing is None else list(map(str, missing))
+    given_states, given_actions, notes = _given("states", states), _given("actions", actions), list[str]()
+    if is_wide(columns := columns or {}):
+        table, notes = read_wide(source, columns, ignore, missing, given_actions, decimal=decimal, encoding=encoding)
         horizon = horizon or len(columns["action"])
         if isinstance(columns["reward"], str):
             # A subject with a final outcome has finished, after however few stages.
             early_end = early_end or "terminated"
     else:
-        table = read_table(
-            source, log_schema(tuple((columns or {}).items()), ignore), decimal=decimal, encoding=encoding
-        )
+        table = read_table(source, log_schema(tuple(columns.items()), ignore), decimal=decimal, encoding=encoding)
+        for role in table.columns.keys() & {"state", "action", "reward", "next_state"}:
+            blank(table, role, missing or ())
     unused = [column.name for column in table.unused]
     terminated, truncated = _ends(table)
-    notes = _blank_placeholders(table, terminated) if states is None and "next_state" in table else []
+    if missing is None:
+        notes += blank_in_log(table, terminated, states is None)
+    table, left_out = without_resets(table, terminated, terminated | truncated, autoreset)
+    if left_out:
+        (terminated, truncated), notes = _ends(table), notes + left_out
     roles = ("state", "next_state") if "next_state" in table else ("state",)
-    (state, *stated), state_labels = table.labels(*roles, among=_given("states", states), optional="next_state")
+    (state, *stated), state_labels = table.labels(*roles, among=given_states, optional="next_state")
     next_state = stated[0] if stated else np.full(len(state), UNKNOWN, np.int32)
     stationary = "episode" not in table and "step" not in table
     if stationary and horizon is None:
@@ -122,8 +127,10 @@ def read_steps(
         )
         rows = rows.without(closing)
     table, order = rows
-    (action,), action_labels = table.labels("action", among=_given("actions", actions))
+    (action,), action_labels = table.labels("action", among=given_actions)
     (reward,) = table.numbers("reward")
+    if missing is None and actions is None:
+        notes += doubt_actions(rows, ~goes_on & (stage > 0))
 
     logged = int(stage.max()) + 1
     if horizon is not None and logged > horizon:
@@ -153,18 +160,6 @@ def _given(keyword: str, labels: int | Sequence[Hashable] | None) -> tuple[Hasha
     if isinstance(labels, Integral | float | str):
         return tuple(range(whole_number(keyword, labels)))
     return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)  # type: ignore[union-attr]
-
-
-def _blank_placeholders(table: Table, terminated: np.ndarray) -> list[str]:
-    """R writes NA for a next state that is missing. A real state of that name would be acted in, or be terminal."""
-    column, states = table.columns["next_state"], table.columns["state"].texts
-    for code, text in enumerate(column.texts):
-        if text.casefold() in _MISSING and text not in states:
-            rows = column.codes == code
-            if np.count_nonzero(rows & ~terminated) >= 5:
-                table.columns["next_state"] = column.blanked(rows)
-                return [Guess(f"The next state {text!r} is taken as missing. If it is a state, list it in states=.")]
-    return []
 
 
 def _ends(table: Table) -> tuple[np.ndarray, np.ndarray]:

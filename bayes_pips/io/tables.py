@@ -10,7 +10,7 @@ import numpy as np
 
 from bayes_pips.io.cells import Column
 from bayes_pips.io.columns import Schema
-from bayes_pips.io.labels import index_labels, listing, match_labels
+from bayes_pips.io.labels import are_codes, index_labels, listing, match_labels
 from bayes_pips.io.numbers import evident_decimal_mark, is_ambiguous, parse_number
 from bayes_pips.io.sources import TOO_WIDE, Source, read_sheet
 
@@ -40,9 +40,13 @@ class Table:
 
     def select(self, rows: np.ndarray) -> "Table":
         """The rows that a mask marks."""
-        columns = {role: column.select(rows) for role, column in self.columns.items()}
-        unused = [column.select(rows) for column in self.unused]
-        return replace(self, columns=columns, unused=unused, rows=self.rows[rows])
+        return self.take(np.flatnonzero(rows))
+
+    def take(self, rows: np.ndarray) -> "Table":
+        columns = {role: column.take(rows) for role, column in self.columns.items()}
+        return replace(
+            self, columns=columns, unused=[column.take(rows) for column in self.unused], rows=self.rows[rows]
+        )
 
     def labels(
         self, *roles: str, among: Sequence[Hashable] | None = None, optional: str | None = None
@@ -53,7 +57,9 @@ class Table:
         """
         texts = list(dict.fromkeys(text for role in roles for text in self.columns[role].texts if text))
         spellings = _without_decimal_commas(texts)
-        indices, labels = index_labels(spellings) if among is None else match_labels(spellings, among)
+        spelled = dict(zip(texts, spellings, strict=True))
+        codes = any(are_codes([spelled[text] for text in self.columns[role].texts if text]) for role in roles)
+        indices, labels = index_labels(spellings, codes) if among is None else match_labels(spellings, among, codes)
         position = {"": -1, **dict(zip(texts, indices.tolist(), strict=True))}
         found = []
         for role in roles:
@@ -83,7 +89,7 @@ class Table:
             values = np.array([parse_number(text, mark) for text in column.texts])[column.codes]
         faulty = ~np.isfinite(values)
         if not finite and faulty.any():
-            spelled = np.array([text.casefold().lstrip("+-") in ("nan", "inf") for text in column.texts])
+            spelled = np.array([text.casefold().lstrip("+-−") in ("nan", "inf", "infinity") for text in column.texts])
             faulty &= ~spelled[column.codes]
         self.refuse(role, faulty, f"It must be a finite number, with {mark!r} as decimal mark.")
         return values
@@ -115,7 +121,7 @@ def _texts_from_the_top(column: Column) -> Iterator[str]:
 def _without_decimal_commas(texts: list[str]) -> list[str]:
     """A column of whole numbers with a gap is saved as decimals, so 3 in one column may be 3,0 in another."""
     if all(_WHOLE_WITH_COMMA.fullmatch(text) and not is_ambiguous(text) for text in texts if "," in text):
-        return [text.partition(",")[0] for text in texts]
+        return [text.replace(",", ".") for text in texts]
     return texts
 
 

@@ -1,6 +1,6 @@
 """Logs with one row for each subject and columns for each stage, turned into one row for each step."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from bayes_pips.io.cells import Column
 from bayes_pips.io.columns import Schema
+from bayes_pips.io.missing import MARKERS, SETTLE, WORDS, blank, suspects, taken_as_missing
 from bayes_pips.io.sources import Source
 from bayes_pips.io.tables import Table, read_table
 
@@ -20,13 +21,23 @@ def is_wide(columns: Mapping[str, Any]) -> bool:
     return any(not isinstance(names, str) for names in columns.values())
 
 
-def read_wide(source: Source, columns: Mapping[str, Any], ignore: Collection[str], **options: Any) -> Table:
-    """The table of steps. Its `rows` are the subjects' rows, so that messages point into the user's file."""
+def read_wide(
+    source: Source,
+    columns: Mapping[str, Any],
+    ignore: Collection[str],
+    missing: Collection[str] | None,
+    known_actions: Collection[Hashable] | None,
+    **options: Any,
+) -> tuple[Table, list[str]]:
+    """The table of steps, and what was guessed. Its `rows` are the subjects', so that messages point into the file."""
     states, actions, rewards = _checked_mapping(columns)
     entries = [*states, *actions, *([rewards] if isinstance(rewards, str) else rewards), columns.get("episode")]
     names = {name: name for entry in entries for name in _names(entry)}
     wide = read_table(source, Schema(dict.fromkeys(names, ""), {}, names, ignore), **options)
     stages, subjects = len(actions), len(wide.rows)
+    for name in names:
+        blank(wide, name, missing or ())
+    notes = _blank_stages_not_reached(wide, states, actions, rewards, known_actions) if missing is None else []
     acted = np.array([~wide.columns[name].empty for name in actions] + [np.zeros(subjects, bool)])
     wide.refuse(actions[0], ~acted[0], "Every subject needs a first action.")
     for stage in range(1, stages):
@@ -51,7 +62,34 @@ def read_wide(source: Source, columns: Mapping[str, Any], ignore: Collection[str
     }
     long = Table(steps, [], np.tile(wide.rows, stages), wide.decimal, wide.usual_decimal).select(acted[:-1].ravel())
     long.unused.extend(wide.unused)
-    return long
+    return long, notes
+
+
+def _blank_stages_not_reached(
+    wide: Table, states: Sequence[Any], actions: Sequence[str], rewards: Any, known: Collection[Hashable] | None
+) -> list[str]:
+    """Empty the markers that stand where a subject had no further action. Every subject has a first one."""
+    labels, notes = set(wide.columns[actions[0]].texts if known is None else map(str, known)), {}
+    for stage, name in enumerate(actions[1:], 1):
+        column = wide.columns[name]
+        for text in set(suspects(column, MARKERS | WORDS)) - labels:
+            if known is not None or text.casefold() in MARKERS:
+                blank(wide, name, [text])
+                notes[text] = taken_as_missing("action", text, "actions")
+                continue
+            # "none" is a treatment if subjects in the same state got others.
+            rows, state = column.holds([text]), _state(wide, states[stage]).codes
+            if not np.isin(state[rows], state[~rows & ~column.empty]).any():
+                wide.refuse(name, rows, SETTLE.format(text))
+        stopped = wide.columns[name].empty
+        for other in _names(states[stage]):
+            markers = [
+                text for text in suspects(wide.columns[other]) if stopped[wide.columns[other].holds([text])].all()
+            ]
+            blank(wide, other, markers)
+        for other in [] if isinstance(rewards, str) else _names(rewards[stage]):
+            blank(wide, other, suspects(wide.columns[other], MARKERS | WORDS), stopped)
+    return list(notes.values()) if known is None else []
 
 
 def _checked_mapping(columns: Mapping[str, Any]) -> tuple[Sequence[Any], Sequence[str], Any]:

@@ -1,8 +1,9 @@
 """The statistics of a log, held as a list of the transitions that happened."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -58,6 +59,7 @@ class LogStatistics(Statistics):
     A step whose next state was not logged counts in `visits` and the rewards, but not in `transition_counts`.
     `two_valued` says that every reward is one of the `reward_extremes`. `starts` counts the episodes' first states,
     unless the start was given. `episodes` is None if the log does not show them. `notes` say what was inferred.
+    `receipts()` gives the digests by which a study knows these episodes if it is told them again.
     """
 
     transitions: Transitions
@@ -67,6 +69,8 @@ class LogStatistics(Statistics):
     range_declared: bool
     episodes: int | None
     notes: tuple[str, ...]
+    reward_bounds: tuple[float, float] | None
+    receipts: Callable[[], Any]
 
     def __init__(self, problem: Problem, **fields: object) -> None:
         vars(self).update(fields, problem=problem)

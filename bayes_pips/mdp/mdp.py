@@ -21,6 +21,7 @@ class MDP:
     Args:
         transitions: Probabilities, `([stage,] state, action, next_state)`, dense or SciPy sparse.
         rewards: `([stage,] state, action)`, or with a `next_state` axis if they come with the transition.
+            A reward of −inf makes its action unavailable.
         reward_std: The standard deviation of the Gaussian noise added to each reward.
         initial: The start state's label, or a distribution over states.
         horizon: The number of stages. Needed when there is no stage axis.
@@ -84,8 +85,10 @@ class MDP:
         # Arrays also say what the transitions of probability 0 would do, which a prior may allow.
         if ends.any():
             self.continuation = np.broadcast_to(1.0 - ends, shape)
-        if payoffs.shape[-1] > 1 and np.isfinite(payoffs).all() and np.ptp(payoffs, axis=-1).any():
-            self.transition_rewards = np.broadcast_to(payoffs.copy(), shape)
+        if payoffs.shape[-1] > 1:
+            payoffs = np.where(outcomes.available[..., None] | np.isfinite(payoffs), payoffs, 0)
+            if np.isfinite(payoffs).all() and np.ptp(payoffs, axis=-1).any():
+                self.transition_rewards = np.broadcast_to(payoffs, shape)
 
     @classmethod
     def from_outcomes(

@@ -67,11 +67,25 @@ def group_outcomes(
             stage, state, action = (int(axis[faulty.argmax()]) for axis in cells)
             raise ValueError(f"At {labels.cell(stage if shape[0] > 1 else None, state, action)}, {fault}.")
 
+    forbidden = np.isneginf(listed.reward)
+    if forbidden.any():
+        # A reward of −inf forbids its action if it can be paid. Such a row may also have been left as zeros.
+        can_happen = listed.probability != 0
+        left_out = forbidden | np.isin(index, index[forbidden & (can_happen | ~np.isin(index, index[can_happen]))])
+        if left_out.all():
+            raise ValueError("Every action has a reward of −inf, which forbids it.")
+        index, cells = index[~left_out], tuple(axis[~left_out] for axis in cells)  # type: ignore[assignment]
+        listed = Outcomes(*(column[~left_out] for column in listed))
     refuse(~np.isfinite(listed.probability), "a transition probability is NaN or infinite")
     refuse(listed.probability < 0, "a transition probability is negative")
     refuse(~np.isfinite(listed.reward), "a reward is NaN or infinite")
     _, row = np.unique(index, return_inverse=True)
     sums = np.bincount(row, listed.probability)[row]
+    refuse(
+        sums == 0,
+        "the transition probabilities sum to 0, not 1. If that action cannot be taken there, mark it with available=, "
+        "give it a reward of -inf, or leave its rows out of a table",
+    )
     unbalanced = np.abs(sums - 1) > SUM_TOLERANCE
     refuse(unbalanced, f"the transition probabilities sum to {sums[unbalanced.argmax()]:.6g}, not 1")
 

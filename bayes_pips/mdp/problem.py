@@ -104,7 +104,9 @@ class Problem:
 
 def _coordinate(labels: tuple[Hashable, ...]) -> np.ndarray:
     numeric = all(isinstance(label, int | float) for label in labels)
-    return np.array(labels if numeric else [str(label) for label in labels])
+    # Large whole numbers would merge if they had to be floats.
+    exact = numeric and (array := np.array(labels)).dtype != object and array.tolist() == list(labels)
+    return array if exact else np.array([str(label) for label in labels])
 
 
 def start_distribution(initial: ArrayLike | Hashable, labels: Labels) -> Float[np.ndarray, "state"]:
@@ -123,8 +125,21 @@ def start_distribution(initial: ArrayLike | Hashable, labels: Labels) -> Float[n
     return weights / weights.sum()
 
 
-def checked_range(reward_range: ArrayLike) -> tuple[float, float]:
+def checked_range(reward_range: ArrayLike, name: str = "reward_range") -> tuple[float, float]:
     ends = np.asarray(reward_range, dtype=float)
     if ends.shape != (2,) or not np.isfinite(ends).all() or ends[0] >= ends[1]:
-        raise ValueError(f"reward_range must be two finite numbers, low < high, not {reward_range!r}.")
+        raise ValueError(f"{name} must be two finite numbers, low < high, not {reward_range!r}.")
     return float(ends[0]), float(ends[1])
+
+
+def require_within(bounds: tuple[float, float] | None, rewards: np.ndarray, rows: np.ndarray | None = None) -> None:
+    """Refuse a reward outside the bounds, by more than a trip through single precision can explain."""
+    if bounds is None:
+        return
+    low, high = bounds
+    if (outside := (rewards < low - 1e-7 * abs(low)) | (rewards > high + 1e-7 * abs(high))).any():
+        which = "A reward so far" if rows is None else f"The reward in row {rows[outside.argmax()]}"
+        raise ValueError(
+            f"{which} is {rewards[outside][0]:.8g}, outside reward_bounds [{low:g}, {high:g}]. "
+            "Declare bounds that hold every reward that can occur."
+        )

@@ -4,16 +4,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.planning import Parameters, Structure, choices, occupancy, plan, reachable, start_sources
+from bayes_pips.mdp.planning import (
+    Parameters,
+    Structure,
+    at_stage,
+    backward,
+    best_value,
+    choices,
+    occupancy,
+    outcome_values,
+    plan,
+    reachable,
+    start_sources,
+)
 from bayes_pips.precision import in_float64
 
-# Two values tie when they differ by less than this share of the largest value.
-TIE_TOLERANCE = 1e-10
+# Two values tie when they differ by less than this share of the absolute rewards that they are sums of.
+TIE_TOLERANCE = 1e-12
 
 _plan = jax.jit(plan)
 _reachable = jax.jit(reachable)
@@ -21,7 +34,10 @@ _reachable = jax.jit(reachable)
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """An MDP's optimal values. `value` is from the start distribution; `q` is −inf for unavailable actions."""
+    """An MDP's optimal values. `value` is from the start distribution; `q` is −inf for unavailable actions.
+
+    A policy whose value is within `tolerance` of `value` is optimal up to rounding.
+    """
 
     value: float
     policy: Int[np.ndarray, "stage state"]
@@ -48,16 +64,31 @@ def true_model(mdp: MDP) -> tuple[Structure, Parameters]:
     return Structure(*known), Parameters(outcomes.probability, means)
 
 
+@jax.jit
+def _optimal_actions(structure: Structure, absolute: Parameters, q: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Also each state's expected sum of `absolute` rewards. A penalty that is never paid has no part in either."""
+
+    def backup(stage: jax.Array, later: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ahead = at_stage(absolute.transitions, stage) * outcome_values(structure, stage, later)
+        sizes, own = at_stage(absolute.rewards, stage) + ahead.sum(-1), at_stage(q, stage)
+        best = own.max(-1, keepdims=True)
+        slack = TIE_TOLERANCE * jnp.maximum(sizes, best_value(sizes, own == best)[:, None])
+        optimal = at_stage(structure.available, stage) & (own >= best - slack)
+        return optimal, best_value(sizes, optimal)
+
+    return backward(structure, backup, float)
+
+
 @in_float64
 def solve(mdp: MDP) -> Solution:
     """Optimal values by backward induction. The policy takes the first of tied actions."""
     structure, parameters = true_model(mdp)
     q, values = map(np.asarray, _plan(structure, parameters))
     within_reach = np.asarray(_reachable(structure, parameters.transitions > 0, structure.available))
-    scale = max(np.abs(values[within_reach]).max(), np.abs(mdp.rewards[within_reach]).max())
-    tolerance = float(TIE_TOLERANCE * scale)
     q = np.where(mdp.available, q, -np.inf)
-    optimal = q >= values[..., None] - tolerance
+    absolute: Any = (mdp.outcomes.probability * np.abs(mdp.outcomes.reward)).sum(-1)
+    optimal, sizes = map(np.asarray, _optimal_actions(structure, parameters._replace(rewards=absolute), q))
+    tolerance = float(TIE_TOLERANCE * len(q) * mdp.initial @ sizes[0])
     return Solution(float(mdp.initial @ values[0]), optimal.argmax(-1), q, values, optimal, within_reach, tolerance)
 
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from scipy.special import ndtr, ndtri
 
 from bayes_pips.checks import number, require_memory, whole_number
-from bayes_pips.diagnostics.logs import analysis_plots, decisions, report, text
+from bayes_pips.diagnostics.logs import analysis_plots, decisions, report
 from bayes_pips.diagnostics.logs.decisions import Experience
 from bayes_pips.diagnostics.logs.forecast import episodes_if_tied, episodes_needed, plan_exploration
 from bayes_pips.diagnostics.logs.log_draws import draw_values
@@ -27,6 +27,7 @@ from bayes_pips.diagnostics.logs.log_values import (
 from bayes_pips.inference.pooled.fit import fit_model
 from bayes_pips.inference.pooled.worlds import PooledPosterior
 from bayes_pips.inference.samplers import seeded
+from bayes_pips.io import text
 from bayes_pips.io.labels import find_state, listing, match_labels
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.statistics import Statistics

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from bayes_pips.diagnostics.figures import label_rows, panels
 from bayes_pips.diagnostics.logs.decisions import PRIOR_ALONE
-from bayes_pips.diagnostics.logs.text import printable
+from bayes_pips.io.text import printable
 
 if TYPE_CHECKING:
     from bayes_pips.diagnostics.logs.analysis import Analysis

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from bayes_pips.diagnostics.logs.forecast import Plan
-from bayes_pips.diagnostics.logs.text import TextFrame
 from bayes_pips.inference.pooled.fit import PooledModel
+from bayes_pips.io.text import TextFrame
 from bayes_pips.mdp.problem import Problem
 
 PRIOR_ALONE = "prior alone"

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from bayes_pips.diagnostics.logs.decisions import PRIOR_ALONE, Experience
-from bayes_pips.diagnostics.logs.text import printable, without_mathematics
 from bayes_pips.inference.pooled.worlds import PooledPosterior
+from bayes_pips.io.text import printable, without_mathematics
 from bayes_pips.mdp.statistics import Statistics
 
 if TYPE_CHECKING:

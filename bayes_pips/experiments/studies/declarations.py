@@ -1,6 +1,6 @@
 """What the user has declared about a real system, and how its episodes are seen to end."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -13,6 +13,7 @@ from bayes_pips.checks import number, require_memory, whole_number
 from bayes_pips.io.episodes import END
 from bayes_pips.io.labels import start_weights, state_mask
 from bayes_pips.io.steps import UNKNOWN, EarlyEnd
+from bayes_pips.io.text import TextFrame
 from bayes_pips.mdp.arrays import flags
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
@@ -21,6 +22,7 @@ DEFAULT_RANGE = (0.0, 1.0)
 _DECLARABLE = (
     "states",
     "actions",
+    "reward_bounds",
     "reward_std",
     "reward_range",
     "initial",
@@ -32,7 +34,10 @@ _DECLARABLE = (
 
 @dataclass(frozen=True, eq=False)
 class Declarations:
-    """None stands for what is not declared. `continuation` is as in `Problem`, or has one entry for each state."""
+    """None stands for what is not declared. `continuation` is as in `Problem`, or has one entry for each state.
+
+    `std_known` says that σ is an MDP's own, and so needs no repeated rewards to bear it out.
+    """
 
     labels: Labels
     horizon: int
@@ -42,6 +47,8 @@ class Declarations:
     continuation: np.ndarray | None = None
     available: np.ndarray | None = None
     early_end: EarlyEnd = None
+    reward_bounds: tuple[float, float] | None = None
+    std_known: bool = False
 
     @classmethod
     def of(cls, states: Any, actions: Any, horizon: int) -> "Declarations":
@@ -61,9 +68,8 @@ class Declarations:
     def of_problem(cls, problem: Problem) -> "Declarations":
         continuation = np.ones(problem.states) if problem.continuation is None else problem.continuation
         known = (problem.reward_std, problem.reward_range, problem.initial, continuation, problem.available)
-        return cls(
-            cls.of(problem.labels.states, problem.labels.actions, problem.horizon).labels, problem.horizon, *known
-        )
+        labels = cls.of(problem.labels.states, problem.labels.actions, problem.horizon).labels
+        return cls(labels, problem.horizon, *known, std_known=problem.reward_std is not None)
 
     @classmethod
     def of_log(cls, log: LogStatistics) -> "Declarations":
@@ -72,10 +78,18 @@ class Declarations:
         states = problem.states - (problem.labels.states[-1] == END and not log.visits[:, -1].any())
         return replace(
             cls.of(problem.labels.states[:states], problem.labels.actions, problem.horizon),
-            reward_range=problem.reward_range if log.range_declared else None,
+            reward_bounds=log.reward_bounds,
+            reward_range=problem.reward_range
+            if log.range_declared and problem.reward_range != log.reward_bounds
+            else None,
             initial=problem.initial[:states] if log.starts is None else None,
             available=None if problem.available.all() else problem.available[:, :states].copy(),
         )
+
+    @property
+    def mean_range(self) -> tuple[float, float] | None:
+        """What is declared of the mean rewards."""
+        return self.reward_range or self.reward_bounds
 
     @cached_property
     def positions(self) -> list[dict[Hashable, int]]:
@@ -92,7 +106,7 @@ class Declarations:
         problem = self.outline
         states, actions = (pd.Index(labels, dtype=object, tupleize_cols=False) for labels in vars(self.labels).values())
         chosen = np.where(problem.available.any(-1), actions.to_numpy()[problem.policy(policy)], np.array(None))
-        return pd.DataFrame(chosen.T, states, dtype=object).rename_axis(index="state", columns="stage")
+        return TextFrame(chosen.T, states, dtype=object).rename_axis(index="state", columns="stage")
 
     @property
     def cells(self) -> tuple[int, int, int]:
@@ -102,9 +116,10 @@ class Declarations:
         """With the keywords of `Study.declare`, in the user's labels."""
         states, actions = changes.pop("states", self.labels.states), changes.pop("actions", self.labels.actions)
         base = self._with_labels(self.of(states, actions, self.horizon).labels, changes)
-        checks = {
+        checks: dict[str, Callable[[Any], Any]] = {
             "reward_std": lambda std: number("reward_std", std, positive=True),
             "reward_range": checked_range,
+            "reward_bounds": lambda bounds: checked_range(bounds, "reward_bounds"),
             "initial": lambda start: start_distribution(base._start(start), base.labels),
             "terminal_states": lambda ends: 1.0 - state_mask("terminal_states", ends, base.labels.states),
             "available": base._checked_available,
@@ -117,7 +132,7 @@ class Declarations:
         }
         if "terminal_states" in checked:
             checked["continuation"] = checked.pop("terminal_states")
-        return replace(base, **checked)
+        return replace(base, **checked, std_known=base.std_known and "reward_std" not in checked)
 
     def _with_labels(self, labels: Labels, changes: dict[str, Any]) -> "Declarations":
         old, new = (list(vars(side).values()) for side in (self.labels, labels))
@@ -228,7 +243,7 @@ class Ending:
             np.pad(initial, (0, int(self.apart))),
             np.pad(available, ((0, 0), (0, int(self.apart)), (0, 0))),
             None if self.never else self.continuation,
-            declared.reward_range or DEFAULT_RANGE,
+            declared.mean_range or DEFAULT_RANGE,
             declared.reward_std,
             Labels((*states, *[END] * self.apart), actions),
         )

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bayes_pips.io.archives import Arrays
+from bayes_pips.io.receipts import digest
 from bayes_pips.io.steps import UNKNOWN, Steps
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 
@@ -60,15 +60,9 @@ class Ledger:
             *map(np.concatenate, zip(self.merged, *map(as_transitions, self.waiting), strict=True))
         ).merged()
 
-    def arrays(self) -> Arrays:
-        summary = {name: np.array(getattr(self, name)) for name in ("starts", "episodes", "values", "unexplained")}
-        return summary | self.transitions._asdict()
-
-    @classmethod
-    def from_arrays(cls, arrays: Arrays) -> "Ledger":
-        values, unexplained = (tuple(arrays[name].tolist()) for name in ("values", "unexplained"))
-        transitions = Transitions(*(arrays[name] for name in Transitions._fields))
-        return cls(arrays["starts"], int(arrays["episodes"]), values, unexplained, transitions)
+    def digest(self) -> int:
+        """The same for two ledgers of the same data."""
+        return digest(np.concatenate([[self.episodes], *self.transitions], dtype=float))
 
 
 def as_transitions(steps: Steps) -> Transitions:

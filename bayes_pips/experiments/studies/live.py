@@ -12,8 +12,8 @@ import numpy as np
 from bayes_pips.checks import require_memory, whole_number
 from bayes_pips.experiments.certificate import Certificate, check_times
 from bayes_pips.experiments.studies.told import episode_steps
+from bayes_pips.io.files import FilePath
 from bayes_pips.io.gymnasium import make_environment
-from bayes_pips.io.results import FilePath
 from bayes_pips.io.steps import Steps
 from bayes_pips.mdp.problem import Labels
 
@@ -118,7 +118,8 @@ def explore(
     path: FilePath | None = None,
     save_every: float = math.inf,
 ) -> Certificate:
-    """Play at most so many more episodes, with the schedule of checks that `identify` has."""
+    """Play at most so many more episodes, with `identify`'s schedule of checks. A contradicted σ ends it too."""
+    study._require_certifiable()
     world.use(Labels(study.states, study.actions))
     limit, saved_at = study.episodes + episodes, time.monotonic()
     # Seeding by the episodes so far keeps a resumed study from replaying its own random numbers.
@@ -134,7 +135,7 @@ def explore(
                 if path is not None and time.monotonic() - saved_at >= save_every:
                     study.save(path)
                     saved_at = time.monotonic()
-            if certificate := study._check(last=goal == limit):
+            if (certificate := study._check(last=goal == limit)) or study._standing.contradiction:
                 break
         return certificate
     finally:

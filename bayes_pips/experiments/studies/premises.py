@@ -13,10 +13,12 @@ from bayes_pips.agents.base import Agent
 from bayes_pips.experiments.studies.declarations import DEFAULT_RANGE, Declarations, Ending
 from bayes_pips.experiments.studies.ledger import Ledger
 from bayes_pips.experiments.studies.margins import CONCLUSIVE, Scatter
+from bayes_pips.experiments.studies.modelling import study_model
 from bayes_pips.inference.chosen import ChosenModel
 from bayes_pips.inference.knowledge import Knowledge, Tally
-from bayes_pips.inference.model import Model, read_model
+from bayes_pips.inference.model import Model
 from bayes_pips.inference.online import starting_knowledge
+from bayes_pips.io.receipts import Receipts
 from bayes_pips.io.steps import UNKNOWN
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 
@@ -35,11 +37,13 @@ def log_statistics(declared: Declarations, ledger: Ledger, stationary: bool = Fa
         transitions=data.merged(),
         reward_extremes=(min(ledger.values, default=0.0), max(ledger.values, default=0.0)),
         two_valued=len(ledger.values) == 2,
-        range_declared=declared.reward_range is not None,
+        range_declared=declared.mean_range is not None,
         starts=starts if declared.initial is None else None,
         stationary=stationary,
         episodes=None if stationary else ledger.episodes,
         notes=(),
+        reward_bounds=declared.reward_bounds,
+        receipts=Receipts,
     )
 
 
@@ -48,6 +52,7 @@ class Premises:
     """`chosen` is the model that a log chose, if one did. `blank` is the knowledge before any data.
 
     `player` is the agent with its numbers on the device, which saves sending them at each ask.
+    `two_valued` says that the user chose the Bernoulli likelihood.
     """
 
     declared: Declarations
@@ -56,16 +61,13 @@ class Premises:
     model: Model
     blank: Knowledge
     player: Agent
+    two_valued: bool
 
     @classmethod
     def of(cls, declared: Declarations, ledger: Ledger, agent: Agent, chosen: ChosenModel | None) -> "Premises":
         ending = Ending.of(declared, ledger.transitions)
-        problem, prior, likelihood = ending.problem(declared), agent.prior, agent.likelihood
-        if chosen is not None:
-            problem = replace(problem, reward_range=chosen.problem.reward_range)
-            prior, likelihood = chosen.prior, chosen.likelihood
         try:
-            model = read_model(prior, problem, likelihood)
+            model = study_model(ending.problem(declared), declared, agent, chosen)
         except ValueError as error:
             if not ending.apart:
                 raise
@@ -73,8 +75,9 @@ class Premises:
                 "Where these episodes end is not a matter of the next state alone, so the model needs one more state "
                 f"for their end, and the prior has no room for it: {error} Use a prior that suits any number of states."
             ) from error
-        std = declared.reward_std or float(np.ptp(problem.reward_range)) / 2
-        return cls(declared, ending, chosen, model, starting_knowledge(model, std), jax.device_put(agent))
+        std = declared.reward_std or float(np.ptp(model.problem.reward_range)) / 2
+        blank, player = starting_knowledge(model, std), jax.device_put(agent)
+        return cls(declared, ending, chosen, model, blank, player, agent.likelihood == "bernoulli")
 
     @property
     def shared(self) -> bool:
@@ -84,13 +87,38 @@ class Premises:
     def needs_std(self) -> bool:
         return self.model.problem.likelihood != "bernoulli" and not self.model.cells.knows_rewards
 
+    @property
+    def rewards_from_log(self) -> bool:
+        """Whether the rewards' model is the one that a log chose."""
+        return self.chosen is not None and (self.declared.reward_bounds is None or bool(self.declared.reward_std))
+
+    @property
+    def bounds_tails(self) -> bool:
+        """Whether the user has ruled out a reward so rare that it is still unseen, and so large that it matters."""
+        declared = self.declared.reward_bounds or self.declared.reward_std
+        return bool(declared or (self.chosen is None and not self.needs_std))
+
     @cached_property
-    def least_std(self) -> float:
-        """The declared or chosen σ, or else half of the range: by Hoeffding's lemma, no reward within it needs more."""
+    def _half_range(self) -> float:
+        """By Hoeffding's lemma, no reward within a range needs a σ above half of it."""
         cells = self.model.cells
         flat = cells.reward_precision is None and not cells.knows_rewards
         width = np.max(cells.reward_high - cells.reward_low) if flat else np.ptp(self.model.problem.reward_range)
-        return self.declared.reward_std or (self.chosen.reward_std if self.chosen else float(width) / 2)
+        return float(np.ptp(self.declared.reward_bounds) if self.declared.reward_bounds else width) / 2
+
+    @property
+    def least_std(self) -> float:
+        """The declared or chosen σ, or else half of the range."""
+        if self.model.problem.likelihood == "bernoulli":
+            return float(np.ptp(self.model.problem.reward_range)) / 2
+        chosen = self.chosen.reward_std if self.chosen and self.rewards_from_log else None
+        return self.declared.reward_std or chosen or self._half_range
+
+    @property
+    def unchecked_std(self) -> float:
+        """The least noise of a cell with too few rewards to contradict a declared σ."""
+        to_check = self.needs_std and self.declared.reward_std and not self.declared.std_known
+        return self._half_range if to_check else 0.0
 
     @cached_property
     def ordinary_rewards(self) -> tuple[float, float]:
@@ -99,11 +127,18 @@ class Premises:
         payoffs = np.zeros(1) if cells.payoffs is None else cells.payoffs
         return cells.reward_low.min() + payoffs.min() - reach, cells.reward_high.max() + payoffs.max() + reach
 
+    def std_stands(self, tally: Tally) -> bool:
+        """Whether the model rests on a declared σ, which it does unless the rewards plainly vary more."""
+        std = self.declared.reward_std
+        return self.needs_std and std is not None and not Scatter.of(tally, self.model.cells).contradicts(std)
+
     def std(self, tally: Tally) -> float:
-        """The σ to work with. A declared one stands unless the rewards plainly vary more."""
-        scatter = Scatter.of(tally, self.model.cells)
-        if not self.needs_std or (self.declared.reward_std and not scatter.contradicts(self.least_std)):
+        """The σ to work with. Without a declared one that stands, or bounds, it is an estimate for the agent alone."""
+        if not self.needs_std or self.std_stands(tally):
             return self.least_std
+        if self.declared.reward_bounds:
+            return self._half_range
+        scatter = Scatter.of(tally, self.model.cells)
         unseen = scatter.unseen_std(np.ptp(self.model.problem.reward_range)) if self.chosen else 0
         return max(self.least_std, scatter.cautious_std(), unseen)
 
@@ -128,7 +163,7 @@ class Premises:
         if self._has_gaps:
             rows = cells.concentration[(data.stage % len(cells.concentration), *data[1:4])]
             faults["leads where the prior's support rules out."] = (rows == 0) & (data.next_state != UNKNOWN)
-        if problem.likelihood == "bernoulli" and self.chosen is None:
+        if self.two_valued:
             low, high = problem.reward_range
             spread = data.count * (high - data.reward) * (data.reward - low)
             fault = f"has a reward other than {low:g} or {high:g}, as the Bernoulli likelihood needs."
@@ -143,7 +178,7 @@ class Premises:
         """Whether these steps contradict something that was only inferred from earlier ones."""
         if not self.ending.declared and self.ending.contradictions(data, followed).any():
             return True
-        if self.chosen is None:
+        if self.chosen is None or not self.rewards_from_log:
             return False
         if (payoffs := self.model.cells.payoffs) is not None:
             data = self.ending.modelled(data, self.shared)
@@ -167,9 +202,7 @@ class Premises:
 
     def range_doubt(self, knowledge: Knowledge, std: float) -> str:
         """Why a range that nobody declared cannot be relied on yet. This needs less evidence than a refusal."""
-        errors = (
-            6 if self.declared.reward_range else min(math.sqrt(2 * math.log(math.prod(self.declared.cells))) + 2, 6)
-        )
+        errors = 6 if self.declared.mean_range else min(math.sqrt(2 * math.log(math.prod(self.declared.cells))) + 2, 6)
         try:
             self.require_plausible(knowledge, std * errors / 6)
         except ValueError:
@@ -180,18 +213,26 @@ class Premises:
         return ""
 
     def assumptions(self, std: float) -> list[str]:
-        """A sentence for each thing that is taken for granted without having been declared."""
-        cells, declared, found = self.model.cells, self.declared, list(self.chosen.description if self.chosen else [])
+        """A sentence for each thing that is taken for granted, beyond the rule's own."""
+        cells, declared, found = self.model.cells, self.declared, []
         if self.chosen:
-            found.insert(0, "The model was chosen from the log, and is taken to hold, with no states but the study's.")
-        elif declared.reward_range is None and (cells.reward_low.min(), cells.reward_high.max()) == DEFAULT_RANGE:
-            found.append("No reward_range was declared, so every mean reward is taken to lie between 0 and 1.")
-        if self.needs_std and declared.reward_std is None:
-            found.append(f"No reward_std was declared, so rewards are taken to be no noisier than σ = {std:.3g}.")
-        elif self.needs_std and std > self.least_std:
-            found.append(f"The rewards vary more than the declared reward_std allows, so σ = {std:.3g} is used.")
+            found.append("The model was chosen from the log, and is taken to hold, with no states but the study's.")
+            found += [line for line in self.chosen.description if not line.startswith("Rewards")]
+        ends = cells.reward_low.min(), cells.reward_high.max()
+        if declared.mean_range is None and (self.rewards_from_log or ends == DEFAULT_RANGE):
+            found.append(
+                "No reward_range was declared, so every mean reward is taken to lie between {:.4g} and {:.4g}.".format(
+                    *ends
+                )
+            )
+        if declared.reward_bounds:
+            found.append("Every reward is taken to lie between {:g} and {:g}.".format(*declared.reward_bounds))
+        if self.needs_std and declared.reward_std == std:
+            found.append(f"Rewards are taken to have tails no heavier than a normal's with σ = {std:.3g}.")
+        elif self.needs_std and declared.reward_std and declared.reward_bounds:
+            found.append("The rewards vary more than the declared reward_std allows, so only the bounds are used.")
         if not (self.ending.declared or self.ending.apart) and declared.horizon > 1:
-            ends = [label for label, ends in zip(declared.labels.states, self.ending.terminal, strict=True) if ends]
-            where = f"exactly on entering one of {ends}" if ends else "only at the horizon"
+            terminal = [label for label, ends in zip(declared.labels.states, self.ending.terminal, strict=True) if ends]
+            where = f"exactly on entering one of {terminal}" if terminal else "only at the horizon"
             found.append(f"No terminal_states were declared, so episodes are taken to end {where}, as all have so far.")
         return found

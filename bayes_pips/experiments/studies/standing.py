@@ -16,18 +16,25 @@ from bayes_pips.experiments.loop import Keys, first_state
 from bayes_pips.experiments.simulate import MAX_EPISODES
 from bayes_pips.experiments.studies.declarations import Declarations
 from bayes_pips.experiments.studies.ledger import Ledger, as_transitions
-from bayes_pips.experiments.studies.margins import start_bounds
+from bayes_pips.experiments.studies.margins import checked_against_spread, seen_correlation, start_bounds
+from bayes_pips.experiments.studies.modelling import choose_for_study
 from bayes_pips.experiments.studies.premises import Premises, log_statistics
 from bayes_pips.experiments.studies.stepping import Batch, answers, batches, learn, propose
-from bayes_pips.inference.chosen import choose_model
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.io.steps import UNKNOWN, Steps
-from bayes_pips.precision import in_float64
+from bayes_pips.mdp.problem import require_within
+from bayes_pips.precision import compiled, in_float64
 
 # The share of δ that goes to the bound on an undeclared start distribution.
 _START_SHARE = 0.1
 # Estimates are renewed each time the episodes grow by this factor.
 _REVIEW_GROWTH = 1.05
+UNBOUNDED = (
+    "nothing rules out a rare, large reward that has not been seen yet. Declare reward_bounds=(low, high), which "
+    "hold for every single reward, or reward_std=, the noise of rewards with normal tails"
+)
+
+_checked_against_spread = compiled(static_argnames="noisier_too")(checked_against_spread)
 
 
 def one_agent(agent: Agent | None) -> Agent:
@@ -76,10 +83,9 @@ class Standing:
             None,
             replace(ledger, starts=np.pad(ledger.starts, (0, declared.cells[1] - len(ledger.starts)))),
         )
+        require_within(declared.reward_bounds, np.array(ledger.values))
         if choice is not None:
-            chosen = choose_model(
-                log_statistics(declared, ledger, stationary), reward_std=declared.reward_std, **choice
-            )
+            chosen = choose_for_study(log_statistics(declared, ledger, stationary), declared, **choice)
         premises = Premises.of(declared, ledger, agent, chosen)
         if stationary and not (premises.shared or declared.horizon == 1):
             raise ValueError("This log has no stages, so the prior must share them: give it shared_stages=True.")
@@ -93,8 +99,9 @@ class Standing:
     def proposals(self, keys: Keys, first: int, count: int) -> tuple[np.ndarray, "Standing"]:
         """The policies for so many episodes, from the one with this number."""
         state, knowledge, unlearnt, policies = self.state, self.knowledge, self.unlearnt, []
+        player, least_std = self.premises.player, self.premises.unchecked_std
         for episode in range(first, first + count):
-            policy, state, knowledge = propose(self.premises.player, state, knowledge, unlearnt, keys, episode)
+            policy, state, knowledge = propose(player, state, knowledge, unlearnt, keys, episode, least_std)
             unlearnt = None
             policies.append(np.asarray(policy)[:, : len(self.ledger.starts)])
         return np.array(policies), replace(self, state=state, knowledge=knowledge, unlearnt=None)
@@ -105,12 +112,13 @@ class Standing:
     def told(self, steps: Steps, ledger: Ledger) -> "Standing":
         """After these steps, which `ledger` already includes."""
         premises, data = self.premises, as_transitions(steps)
+        require_within(premises.declared.reward_bounds, steps.reward, steps.row)
         followed = np.append(steps.episode[1:] == steps.episode[:-1], False)
         modelled = premises.ending.modelled(data, premises.shared)
         for fault, faulty in premises.faults(modelled, followed).items():
             if faulty.any():
                 raise ValueError(f"Row {steps.row[faulty.argmax()]} {fault}")
-        first_variety = self.choice is not None and len(self.ledger.values) < 2 <= len(ledger.values)
+        first_variety = premises.rewards_from_log and len(self.ledger.values) < 2 <= len(ledger.values)
         if first_variety or premises.outgrown_by(data, followed):
             return self.restarted(premises.declared, ledger)
         (state, knowledge), unlearnt = self.current, None
@@ -156,37 +164,56 @@ class Standing:
     ) -> Certificate:
         """The rule's verdict, under cautious values for whatever was not declared."""
         premises, starts, episodes = self.premises, self.ledger.starts, self.ledger.episodes
-        std, weights, unseen, notes = premises.std(self.current[1].tally), None, np.zeros(0), []
-        if premises.declared.initial is None and len(starts) > 1 and episodes:
-            # The loss is a sum over start states, so bounds on their chances bound it, though they add up to over 1.
-            weights, delta, spent = start_bounds(starts, _START_SHARE * delta), (1 - _START_SHARE) * delta, delta
-            notes.append(f"No initial was declared, so bounds on it take the chance of an error to {spent:g} in all.")
-            if not epsilon:
-                weights, unseen = weights * (starts > 0), weights[starts == 0]
+        std, weights, notes = premises.std(self.current[1].tally), None, []
+        if premises.declared.initial is None and len(starts) > 1:
+            # With ε = 0 it matters only that every state may be a start.
+            weights = np.full(len(starts), 1 / len(starts))
+            if epsilon and episodes:
+                # The loss is a sum over start states, so bounds on their chances bound it, whatever their total.
+                notes = [f"No initial was declared, so bounds on it take the chance of an error to {delta:g} in all."]
+                weights, delta = start_bounds(starts, _START_SHARE * delta), (1 - _START_SHARE) * delta
         knowledge, model = self._assuming(std, weights), copy(premises.model)
         # A copy keeps the model's traced programs.
-        vars(model)["problem"] = replace(model.problem, initial=np.asarray(knowledge.structure.initial))
+        vars(model)["problem"] = replace(model.problem, initial=np.asarray(knowledge.structure.initial), reward_std=std)
         answer = self.answers()[0]
         if doubt := self._doubt() or premises.range_doubt(knowledge, std):
             found = withheld(answer, episodes, doubt)
         else:
+            knowledge, correlation = self._evidence(knowledge, std)
             certifier = Certifier(self.agent, model, delta, epsilon, rule, MAX_EPISODES)
-            found = certifier.check(knowledge, answer, episodes, seed, last)
-        if found and len(unseen):
-            cells = model.cells
-            payoffs = 0 if cells.payoffs is None else cells.payoffs
-            span = max(np.max(cells.reward_high) + np.max(payoffs), 0) - min(
-                np.min(cells.reward_low) + np.min(payoffs), 0
-            )
-            loss = float(min(unseen.sum(), 1) * premises.declared.horizon * span)
-            notes.append(f"Starts in the {len(unseen)} states where none was seen may lose up to {loss:.3g} more.")
-            found = replace(found, loss_bound=found.loss_bound + loss, left_out=found.left_out + len(unseen))
+            found = certifier.check(knowledge, answer, episodes, seed, last, correlation=correlation)
         statement = " ".join([found.statement, *premises.assumptions(std), *notes])
         return replace(found, policy=np.array(found.policy[:, : len(starts)]), statement=statement)
 
+    def _evidence(self, knowledge: Knowledge, std: float) -> tuple[Knowledge, np.ndarray | float]:
+        """The data at the weight that they deserve, and how closely a reward may go with its next state."""
+        premises = self.premises
+        if not premises.std_stands(knowledge.tally):
+            # Within bounds, a reward and a next state that are both still unseen may be one event.
+            return knowledge, 1.0
+        data, cells = premises.ending.modelled(self.ledger.transitions, premises.shared), knowledge.concentration.shape
+        checked = _checked_against_spread(knowledge, premises.unchecked_std, noisier_too=True)
+        return checked, seen_correlation(data, cells[:3], std)
+
+    @cached_property
+    def contradiction(self) -> str:
+        """Why the declared σ, if a certificate would rest on it alone, cannot be true."""
+        premises, tally = self.premises, self.current[1].tally
+        declared = premises.declared
+        if declared.reward_bounds or not (premises.needs_std and declared.reward_std) or premises.std_stands(tally):
+            return ""
+        return (
+            f"the rewards vary more than reward_std = {declared.reward_std:g} allows, and suggest "
+            f"{premises.std(tally):.2g}. Declare a larger reward_std, or reward_bounds"
+        )
+
     def _doubt(self) -> str:
-        """What the data leave too unclear for any certificate."""
-        if self.choice is not None and len(self.ledger.values) < 2:
+        """What the declarations and the data leave too unclear for any certificate."""
+        if not self.premises.bounds_tails:
+            return UNBOUNDED
+        if self.contradiction:
+            return self.contradiction
+        if self.premises.rewards_from_log and len(self.ledger.values) < 2:
             return "every reward so far is the same, so the data cannot show what a better policy would earn"
         declared, ending = self.premises.declared, self.premises.ending
         if declared.early_end == "truncated" or not any(

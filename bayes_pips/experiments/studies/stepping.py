@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.experiments.loop import Keys, begin_episode
+from bayes_pips.experiments.studies.margins import checked_against_spread
 from bayes_pips.inference.knowledge import Knowledge, Tally
 from bayes_pips.io.steps import UNKNOWN
 from bayes_pips.mdp.logged import Transitions
@@ -57,20 +58,23 @@ def learn(agent: Agent, state: Any, knowledge: Knowledge, batch: Batch) -> tuple
 
 
 @compiled()
-def _propose(agent: Agent, state: Any, knowledge: Knowledge, batch: Any, keys: Keys, episode: int) -> tuple[Any, ...]:
+def _propose(
+    agent: Agent, state: Any, knowledge: Knowledge, batch: Any, keys: Keys, episode: int, least_std: float
+) -> tuple[Any, ...]:
     state, tally = _learnt(agent, state, knowledge, batch)
-    knowledge = replace(knowledge, tally=tally)
+    # The agent must go back to the cells whose few rewards a certificate will not yet trust.
+    knowledge = checked_against_spread(replace(knowledge, tally=tally), least_std, noisier_too=False)
     policy, state, refreshed = begin_episode(agent, state, knowledge, keys, jnp.asarray(episode))
     # Each array handed back takes time, so the prior stays behind unless it has changed.
-    return policy, state, tally if refreshed is knowledge else refreshed
+    return policy, state, tally if refreshed is knowledge else replace(refreshed, tally=tally)
 
 
 def propose(
-    agent: Agent, state: Any, knowledge: Knowledge, unlearnt: Batch | None, keys: Keys, episode: int
+    agent: Agent, state: Any, knowledge: Knowledge, unlearnt: Batch | None, keys: Keys, episode: int, least_std: float
 ) -> tuple[Policy, Any, Knowledge]:
     """Learn from one episode, if there is one, and begin the next. One compiled call costs half as much as two."""
     batch = np.zeros((1, 5, len(knowledge.structure.available))) if unlearnt is None else unlearnt
-    policy, state, changed = _propose(agent, state, knowledge, batch, keys, episode)
+    policy, state, changed = _propose(agent, state, knowledge, batch, keys, episode, least_std)
     return policy, state, replace(knowledge, tally=changed) if isinstance(changed, Tally) else changed
 
 

@@ -21,12 +21,13 @@ from bayes_pips.experiments.studies import live
 from bayes_pips.experiments.studies.declarations import Declarations, take_declarations
 from bayes_pips.experiments.studies.ledger import Ledger
 from bayes_pips.experiments.studies.premises import log_statistics
-from bayes_pips.experiments.studies.standing import Standing, one_agent
-from bayes_pips.experiments.studies.study_files import SavedStudy, write_study
-from bayes_pips.experiments.studies.told import Receipt, read_told, receipts_of, reused_names
+from bayes_pips.experiments.studies.standing import UNBOUNDED, Standing, one_agent
+from bayes_pips.experiments.studies.study_files import History, SavedStudy, write_study
+from bayes_pips.experiments.studies.told import LAYOUT, read_told
 from bayes_pips.io.episodes import read_episodes
+from bayes_pips.io.files import FilePath
 from bayes_pips.io.labels import Start
-from bayes_pips.io.results import FilePath
+from bayes_pips.io.receipts import Content
 from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import EarlyEnd, Steps, log_schema
 from bayes_pips.mdp.logged import LogStatistics
@@ -36,21 +37,22 @@ from bayes_pips.precision import in_float64
 
 # Threads may share a study. One lock for all studies leaves each free to be copied.
 _CHANGING = threading.RLock()
-_READING = ("horizon", "states", "actions", "columns", "ignore", "decimal", "encoding")
+_READING = ("horizon", "states", "actions", *LAYOUT)
 
 
 class Study:
     """Identification on a real system: `ask` for a policy, play it, and `tell` what happened.
 
-    A policy is an array (stage, state) of indices into `actions`, and `table` spells one out. Whatever is not
-    declared is estimated with caution, which costs episodes. `certificate()` lists what was assumed.
+    A policy is an array (stage, state) of indices into `actions`, and `table` spells one out. A certificate needs
+    `reward_bounds` or `reward_std`. The rest is estimated with caution, and `certificate()` lists what was assumed.
 
     Args:
         states, actions: Their labels, or their number if they are 0, 1, ....
         agent: By default `SharpPIPS()`. Its prior is the stopping rule's too.
         stopping: By default the agent's own rule, or else `PosteriorStopping()`.
-        reward_std: σ. By default the noisiest cell's, and at least half of the reward range.
-        reward_range: Bounds on the mean rewards. By default (0, 1).
+        reward_bounds: Bounds on every single reward, however rare.
+        reward_std: σ, for rewards whose tails are no heavier than a normal's.
+        reward_range: Bounds on the mean rewards. By default `reward_bounds`, or else (0, 1).
         initial: The start for which the policy should be good: a label or a distribution. By default, as told.
         terminal_states: The states that end an episode. By default, as told.
         available: False for the `([stage,] state, action)` that cannot be taken.
@@ -68,6 +70,7 @@ class Study:
         epsilon: float = 0.0,
         seed: int = 0,
         stopping: StoppingRule | None = None,
+        reward_bounds: tuple[float, float] | None = None,
         reward_std: float | None = None,
         reward_range: tuple[float, float] | None = None,
         initial: Start | None = None,
@@ -76,6 +79,7 @@ class Study:
         early_end: EarlyEnd = None,
     ) -> None:
         declared = Declarations.of(states, actions, horizon).revised(
+            reward_bounds=reward_bounds,
             reward_std=reward_std,
             reward_range=reward_range,
             initial=initial,
@@ -99,7 +103,7 @@ class Study:
         aimed = one_agent(agent).aimed_at(number("delta", delta, positive=True), number("epsilon", epsilon))
         self.seed, self._keys, self._standing = whole_number("seed", seed, 0), keys_of(seed), standing_of(aimed)
         self.certifier = Certifier(aimed, self._standing.premises.model, delta, epsilon, stopping, MAX_EPISODES)
-        self._stopping, self._asked, self._receipts = stopping, 0, dict[int, Receipt]()
+        self._stopping, self._history = stopping, History()
         self._warned: set[str] = set()
         self._checked: tuple[Standing, Certificate] | None = None
         return self
@@ -137,7 +141,9 @@ class Study:
             choice = None if own_model else {"shared_stages": shared_stages}
             return Standing.afresh(agent, declared, ledger, choice, read.stationary)
 
-        return cls.__new__(cls)._begin(standing_of, **options)
+        study = cls.__new__(cls)._begin(standing_of, **options)
+        study._history.receipts.add(read.receipts())
+        return study
 
     @classmethod
     def from_gymnasium(cls, env: Any, *, horizon: int, **options: Any) -> Self:
@@ -164,7 +170,10 @@ class Study:
     @property
     def statistics(self) -> LogStatistics:
         """All that has been told, for `analyze` or `posterior`."""
-        return log_statistics(self._declared, self._standing.ledger, self._standing.stationary)
+        with _CHANGING:
+            statistics = log_statistics(self._declared, self._standing.ledger, self._standing.stationary)
+            statistics.receipts = self._history.receipts.copy().copy
+        return statistics
 
     @property
     def _declared(self) -> Declarations:
@@ -177,25 +186,26 @@ class Study:
             size = 4.0 * whole_number("count", count) * self.horizon * len(self.states)
             require_memory(size + 500 * count, f"{count:,} policies", "Ask for fewer at a time.")
         with _CHANGING:
-            asked = max(self._asked, self.episodes)
+            asked = max(self._history.asked, self.episodes)
             policies, self._standing = self._standing.proposals(self._keys, asked + 1, count or 1)
-            self._asked = asked + len(policies)
+            self._history.asked = asked + len(policies)
         return policies[0] if count is None else policies
 
     def tell(self, episodes: Source, **layout: Any) -> None:
         """Add whole episodes, in any order and under any policy. If they are refused, nothing has changed.
 
-        The table is as for `read_episodes`, and so are the keywords `columns`, `ignore`, `decimal` and `encoding`.
+        The table is as for `read_episodes`, and so are its keywords for the layout, such as `columns`.
         """
         steps, unexplained = read_told(episodes, self._declared, layout)
         with _CHANGING:
-            receipts = receipts_of(steps, self._asked)
-            if reused := reused_names(receipts, self._receipts, steps.episode_names or []):
+            content = Content.of(steps)
+            receipts = content.receipts(self._history.asked)
+            if reused := content.reused_names(receipts, self._history.receipts):
                 self._warn_once(f"An episode called {reused[0]} was told before. This one counts as another.", "names")
             if steps.unused:
                 log_schema().warn_unused(steps.unused)
             self._absorb(steps, unexplained)
-            self._receipts.update(receipts)
+            self._history.receipts.add(receipts)
 
     @in_float64
     def _absorb(self, steps: Steps, unexplained: Collection[int] = ()) -> None:
@@ -212,7 +222,7 @@ class Study:
 
     @in_float64
     def declare(self, **declarations: Any) -> None:
-        """Change some of `Study`'s keywords from `reward_std` on, or add `states` or `actions`. The data are kept."""
+        """Change some of `Study`'s keywords from `reward_bounds` on, or add `states` or `actions`. The data stay."""
         with _CHANGING:
             self._standing = self._standing.restarted(self._declared.revised(**declarations), self._standing.ledger)
 
@@ -221,7 +231,7 @@ class Study:
         """The best policy so far. If `should_stop()`, it is the certified one."""
         own, empirical = self._standing.answers()
         # The rule may certify the empirical best where an agent still clings to an earlier answer.
-        if self.certifier.epsilon and (own != empirical).any() and self.should_stop():
+        if self.certifier.epsilon and (own != empirical).any() and self.certificate():
             return self.certificate().policy.copy()
         return own[:, : len(self.states)].copy()
 
@@ -237,8 +247,20 @@ class Study:
         return self._standing.certificate(self.certifier.delta, self.certifier.epsilon, self._stopping, self.seed, last)
 
     def should_stop(self) -> bool:
-        """Whether `recommend()` is certified. It may be called after every episode."""
+        """Whether `recommend()` is certified. It may be called after every episode.
+
+        It raises if the declarations allow no certificate, and warns if the data contradict `reward_std`.
+        """
+        self._require_certifiable()
+        if contradiction := self._standing.contradiction:
+            self._warn_once(f"Nothing can be certified, as {contradiction}.", f"std {self._declared.reward_std}")
         return bool(self.certificate().stopped)
+
+    def _require_certifiable(self) -> None:
+        if not self._standing.premises.bounds_tails:
+            raise ValueError(
+                f"Nothing can be certified, as {UNBOUNDED}. Study.declare adds either, and keeps the data."
+            )
 
     def table(self, policy: ArrayLike | None = None) -> pd.DataFrame:
         """A policy in the user's labels, with a row for each state and a column for each stage. By default the best."""
@@ -267,13 +289,16 @@ class Study:
             return withheld(self.recommend(), self.episodes, "the run was interrupted")
 
     @in_float64
-    def save(self, path: FilePath) -> None:
-        """Write the study as data. The file is replaced in one step, so a crash leaves the old one or the new."""
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
+        """Write the study as data. The file is replaced in one step, so a crash leaves the old one or the new.
+
+        Without `overwrite`, a file that holds anything but this study's episodes raises FileExistsError.
+        """
         options = {"delta": self.certifier.delta, "epsilon": self.certifier.epsilon, "seed": self.seed}
         with _CHANGING:
             # The study goes on from the very sums that the file holds.
             self._standing = replace(self._standing, ledger=self._standing.ledger.compact())
-            write_study(path, self._standing, options | {"stopping": self._stopping}, self._asked, self._receipts)
+            write_study(path, self._standing, options | {"stopping": self._stopping}, self._history, overwrite)
 
     @classmethod
     def load(cls, path: FilePath, *, agent: Agent | None = None, stopping: StoppingRule | None = None) -> Self:
@@ -283,7 +308,7 @@ class Study:
         """
         saved = SavedStudy(path)
         study = cls.__new__(cls)._begin(saved.standing, **saved.options(agent=agent, stopping=stopping))
-        study._asked, study._receipts = saved.asked, saved.receipts
+        study._history = saved.history
         return study
 
     def __repr__(self) -> str:

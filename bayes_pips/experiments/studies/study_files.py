@@ -1,51 +1,109 @@
 """A study as a file. Its data are kept apart from its agent's state, so they outlive any change to the agent."""
 
 import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.experiments.loop import first_state
-from bayes_pips.experiments.recipes import allow_in_recipes, code_in, differences, rebuilt, recipe
+from bayes_pips.experiments.migrations import read_current
+from bayes_pips.experiments.recipes import code_in, differences, rebuilt, recipe
+from bayes_pips.experiments.schema import STATES
 from bayes_pips.experiments.snapshots import restored, snapshot
-from bayes_pips.experiments.studies.declarations import Declarations
 from bayes_pips.experiments.studies.ledger import Ledger
 from bayes_pips.experiments.studies.premises import Premises
 from bayes_pips.experiments.studies.standing import Standing
-from bayes_pips.experiments.studies.told import Receipt
-from bayes_pips.inference.chosen import ChosenModel, FittedPrior
-from bayes_pips.io.archives import Arrays, from_group, into_group, read_archive, write_archive
-from bayes_pips.io.results import FilePath
+from bayes_pips.io.archives import Arrays, from_group, into_group, write_archive
+from bayes_pips.io.files import FilePath, locked, require_writable
+from bayes_pips.io.receipts import Receipt, Receipts
+from bayes_pips.mdp.logged import Transitions
 
 _KIND = "study"
-allow_in_recipes(Declarations, ChosenModel, FittedPrior)
+# Seconds to wait for another process that is saving to the same file.
+_PATIENCE = 60
 
 
-def write_study(
-    path: FilePath, standing: Standing, options: dict[str, Any], asked: int, receipts: dict[int, Receipt]
-) -> None:
-    premises, tables = standing.premises, Arrays()
+@dataclass
+class History:
+    """How many policies were `asked` for, the `receipts` of what was told, and a digest of the data at each save."""
+
+    asked: int = 0
+    receipts: Receipts = field(default_factory=Receipts)
+    saves: set[int] = field(default_factory=set)
+
+
+def write_study(path: FilePath, standing: Standing, options: dict[str, Any], history: History, overwrite: bool) -> None:
+    premises, tables, receipts = standing.premises, Arrays(), history.receipts
+    history.saves.add(standing.ledger.digest())
     objects = options | {"agent": standing.agent, "declared": premises.declared, "chosen": premises.chosen}
     header = {name: recipe(value, tables) for name, value in objects.items()} | {
         "prior": recipe(premises.model.cells),
-        "asked": asked,
-        **{name: getattr(standing, name) for name in ("choice", "stationary", "reviewed")},
+        "asked": history.asked,
+        "choice": standing.choice,
+        "stationary": standing.stationary,
+        "reviewed": standing.reviewed,
+    }
+    data = {
+        stored: np.array(getattr(part, name))
+        for part in (standing.ledger, standing.ledger.transitions)
+        for name, stored in STATES[type(part)].items()
     }
     arrays = (
         into_group("settings", tables)
-        | into_group("data", standing.ledger.arrays())
+        | into_group("data", data)
         | into_group("state", snapshot(*standing.current, premises.blank))
-        | {"receipts": np.array([(name, *receipt) for name, receipt in receipts.items()], np.int64)}
+        | {
+            "receipts": np.array([(name, *receipt) for name, receipt in receipts.episodes.items()], np.int64),
+            "tables": np.array(list(receipts.tables.items()), np.int64),
+            "saves": np.array(sorted(history.saves), np.int64),
+        }
     )
-    write_archive(path, _KIND, header, arrays)
+    require_writable(path)
+    target = Path(path).resolve()
+    with locked(target.with_name(f".{target.name}.lock"), path, _PATIENCE):
+        if not overwrite and target.is_file() and target.stat().st_size:
+            _require_held(path, history)
+        write_archive(path, _KIND, header, arrays)
+
+
+def _require_held(path: FilePath, history: History) -> None:
+    """A file's episodes are held if the study has once saved those very data, or has been told each by name."""
+    remedy = "Choose another name, or pass overwrite=True to replace it."
+    try:
+        saved = SavedStudy(path)
+    except ValueError as error:
+        raise FileExistsError(f"{error} It is left as it is. {remedy}") from error
+    if saved.ledger.digest() in history.saves:
+        return
+    own, named = history.receipts.episodes, saved.history.receipts.episodes
+    held = sum(name in own and own[name].content == receipt.content for name, receipt in named.items())
+    if held < saved.ledger.episodes:
+        raise FileExistsError(
+            f"{path} holds {saved.ledger.episodes:,} episodes, and this study has not been told them all. "
+            f"To go on from them, use Study.load. {remedy}"
+        )
 
 
 class SavedStudy:
     def __init__(self, path: FilePath) -> None:
-        self._path, (self._header, self._arrays) = path, read_archive(path, _KIND)
-        self.asked: int = self._header["asked"]
-        self.receipts = {name: Receipt(*receipt) for name, *receipt in self._arrays["receipts"].tolist()}
+        self._path, (self._header, self._arrays) = path, read_current(path, _KIND)
+        summary, transitions = (
+            {name: self._arrays[f"data/{stored}"] for name, stored in STATES[kind].items()}
+            for kind in (Ledger, Transitions)
+        )
+        values, unexplained = (tuple(summary[name].tolist()) for name in ("values", "unexplained"))
+        self.ledger = Ledger(
+            summary["starts"], int(summary["episodes"]), values, unexplained, Transitions(**transitions)
+        )
+
+    @property
+    def history(self) -> History:
+        named, tables, saves = (self._arrays[name].tolist() for name in ("receipts", "tables", "saves"))
+        receipts = Receipts({name: Receipt(*receipt) for name, *receipt in named}, dict(tables))
+        return History(self._header["asked"], receipts, {*saves, self.ledger.digest()})
 
     def _object(self, name: str) -> Any:
         if code := code_in(self._header[name]):
@@ -60,8 +118,7 @@ class SavedStudy:
         return {name: given.get(name) or self._object(name) for name in names}
 
     def standing(self, agent: Agent) -> Standing:
-        header, declared = self._header, self._object("declared")
-        ledger = Ledger.from_arrays(from_group("data", self._arrays))
+        header, declared, ledger = self._header, self._object("declared"), self.ledger
         how = (header["choice"] if agent.prior is None else None, header["stationary"])
         changes = differences(header["agent"], recipe(agent), "agent")
         if not changes:

@@ -1,18 +1,17 @@
-"""Reading the tables that a study is told, and noticing one that is told twice."""
+"""Reading the tables that a study is told."""
 
-import math
-from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_pips.experiments.studies.declarations import Declarations
-from bayes_pips.io.labels import parse_label
 from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import Steps, read_steps
 from bayes_pips.mdp.problem import Labels
 
+# The keywords of `read_episodes` that say how a table is laid out.
+LAYOUT = ("columns", "ignore", "missing", "autoreset", "decimal", "encoding")
 _NEEDED = {"step", "state", "action", "reward", "next_state"}
 _TYPES = (
     dict.fromkeys(["step", "reward"], frozenset([int, float]))
@@ -40,7 +39,7 @@ def episode_steps(
 def _plain_columns(table: Source, horizon: int) -> dict[Any, list[Any]]:
     if isinstance(table, pd.DataFrame) and len(table) <= horizon and not any(table.index.names):
         names = table.columns.tolist()
-        return dict(zip(names, table.to_numpy().T.tolist(), strict=True)) if len(set(names)) == len(names) else {}
+        return dict(zip(names, table.to_numpy(object).T.tolist(), strict=True)) if len(set(names)) == len(names) else {}
     if not isinstance(table, dict):
         return {}
     columns = {
@@ -87,8 +86,8 @@ def read_told(table: Source, declared: Declarations, layout: dict[str, Any]) -> 
     """A table's steps, and the states in which its episodes stop early although no column could say why."""
     if not layout and (plain := _plain_episode(table, declared)) is not None:
         return plain, []
-    if unknown := layout.keys() - {"columns", "ignore", "decimal", "encoding"}:
-        raise ValueError(f"tell takes columns, ignore, decimal and encoding, not {min(unknown)}. See Study.declare.")
+    if unknown := layout.keys() - set(LAYOUT):
+        raise ValueError(f"tell takes {', '.join(LAYOUT)}, not {min(unknown)}. See Study.declare.")
     sizes: dict[str, Any] = {"horizon": declared.horizon, **vars(declared.labels), **layout}
     steps = read_steps(table, early_end=declared.early_end or "truncated", **sizes)
     if declared.horizon == 1:
@@ -106,43 +105,3 @@ def read_told(table: Source, declared: Declarations, layout: dict[str, Any]) -> 
     return steps, steps.next_state[
         ended if steps.episode_names else short & ~steps.terminated & ~steps.truncated
     ].tolist()
-
-
-class Receipt(NamedTuple):
-    """A digest of a named episode's steps, and how many policies had been asked for when it was told."""
-
-    content: int
-    asked: int
-
-
-def _digest(data: bytes) -> int:
-    return int.from_bytes(blake2b(data, digest_size=8).digest(), signed=True)
-
-
-def receipts_of(steps: Steps, asked: int) -> dict[int, Receipt]:
-    """A receipt for each episode that has a name, under a digest of that name."""
-    if steps.episode_names is None:
-        return {}
-    # Single precision lets a reward survive a trip through a text file.
-    rows = np.array([steps.stage, steps.state, steps.action, steps.reward + 0.0], np.float32).T.tobytes()
-    ends = (16 * np.bincount(steps.episode).cumsum()).tolist()
-    return {
-        _digest(str(parse_label(name)).encode()): Receipt(_digest(rows[start:end]), asked)
-        for name, start, end in zip(steps.episode_names, [0, *ends], ends, strict=False)
-    }
-
-
-def reused_names(new: dict[int, Receipt], old: dict[int, Receipt], names: list[str]) -> list[str]:
-    """The names that were told before. Refuses a table that looks as if it is being sent again.
-
-    Users who number each table from 0 reuse names too. Their steps mostly differ, or a lone episode answers a new ask.
-    """
-    pairs = [(name, receipt, old[key]) for name, (key, receipt) in zip(names, new.items(), strict=False) if key in old]
-    answers_an_ask = len(new) == 1 and any(now.asked > before.asked for _, now, before in pairs)
-    repeats = [name for name, now, before in pairs if now.content == before.content and not answers_an_ask]
-    if len(repeats) >= max(math.ceil(len(pairs) / 2), 1):
-        raise ValueError(
-            f"Episode {repeats[0]} has been told already, with the same steps ({len(repeats):,} such in this table), "
-            "and must not count twice. Tell only the new episodes, or give new names to any that really are new."
-        )
-    return [name for name, *_ in pairs]

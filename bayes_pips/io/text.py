@@ -1,10 +1,11 @@
 """Keeping users' labels as text in terminals, notebooks and spreadsheets."""
 
 import csv
-from os import PathLike
 from pathlib import Path
 
 import pandas as pd
+
+from bayes_pips.io.files import FilePath, replacing
 
 EXPORTS = (".csv", ".tsv", ".json", ".parquet")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -40,19 +41,24 @@ def require_exportable(path: Path) -> str:
     return path.suffix.lower()
 
 
-def export(table: pd.DataFrame, path: str | PathLike[str]) -> None:
+def export(table: pd.DataFrame, path: FilePath) -> None:
     """In CSV and TSV, text that a spreadsheet would run as a formula gets a leading apostrophe."""
     suffix = require_exportable(Path(path))
-    if suffix == ".json":
-        table.to_json(path, orient="records", indent=2, force_ascii=False, double_precision=15)
-    elif suffix == ".parquet":
-        # A Parquet column has one type, and labels may mix numbers with text.
-        table.astype({name: str for name in table if table[name].dtype == object}).to_parquet(path, index=False)
-    else:
-        inert = table.astype(object).map(
-            lambda cell: f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
-        )
-        # Quotes keep a label whole where another delimiter is assumed, and the mark makes Excel read UTF-8.
-        encoding = "utf-8" if all(str(cell).isascii() for cell in inert.to_numpy().flat) else "utf-8-sig"
-        separator = "," if suffix == ".csv" else "\t"
-        inert.to_csv(path, sep=separator, index=False, quoting=csv.QUOTE_NONNUMERIC, encoding=encoding)
+    with replacing(path) as file:
+        if suffix == ".json":
+            file.write(table.to_json(orient="records", indent=2, force_ascii=False, double_precision=15).encode())
+        elif suffix == ".parquet":
+            # A Parquet column has one type, and labels may mix numbers with text.
+            typed = table.astype({name: str for name in table if table[name].dtype == object})
+            file.write(typed.to_parquet(index=False))
+        else:
+            file.write(_delimited(table, "," if suffix == ".csv" else "\t"))
+
+
+def _delimited(table: pd.DataFrame, separator: str) -> bytes:
+    inert = table.astype(object).map(
+        lambda cell: f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+    )
+    # Quotes keep a label whole where another delimiter is assumed, and the mark makes Excel read UTF-8.
+    text = inert.to_csv(sep=separator, index=False, quoting=csv.QUOTE_NONNUMERIC)
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig")

@@ -1,0 +1,38 @@
+"""Bringing a checkpoint or a study up to the current format."""
+
+from typing import Any
+
+import numpy as np
+
+from bayes_pips.io.archives import Arrays, read_archive
+from bayes_pips.io.files import FilePath
+
+# The settings that format 2 added, with the values that say what format 1 did.
+_ADDED_IN_2: dict[str, dict[str, Any]] = {
+    "AdaHedge": {"bonus": "literal"},
+    "Hedge": {"bonus": "literal"},
+    "Declarations": {"reward_bounds": None, "std_known": False},
+}
+
+
+def read_current(path: FilePath, kind: str, *, header_only: bool = False) -> tuple[dict[str, Any], Arrays]:
+    header, arrays = read_archive(path, kind, header_only=header_only)
+    return _from_format_1(header, arrays, kind) if header["format_version"] == 1 else (header, arrays)
+
+
+def _from_format_1(header: dict[str, Any], arrays: Arrays, kind: str) -> tuple[dict[str, Any], Arrays]:
+    header = _with_added_settings(header)
+    if kind == "study":
+        return header, arrays | dict.fromkeys(["tables", "saves"], np.zeros(0, np.int64))
+    settings = header["settings"]
+    settings["code"] = settings["code"] and {"digest": settings["code"], "software": "format 1"}
+    return header | {"literal_by_default": True}, arrays
+
+
+def _with_added_settings(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return [_with_added_settings(entry) for entry in value] if isinstance(value, list) else value
+    value = {name: _with_added_settings(part) for name, part in value.items()}
+    if "fields" in value:
+        value["fields"] |= _ADDED_IN_2.get(value.get("class", ""), {})
+    return value
