@@ -1,9 +1,9 @@
-"""How often a study that is told nothing but its sizes certifies a bad policy, on systems built to mislead it.
+"""How often a study certifies a bad policy, on systems built to mislead it.
 
-python -m benchmarks.study_errors [RUNS] [FIRST_SEED]
+python -m benchmarks.study_errors [--runs N] [--seed FIRST] [--only WORD ...]
 """
 
-import sys
+import argparse
 import warnings
 
 import numpy as np
@@ -15,35 +15,54 @@ from tests.systems import play
 DELTA, EPSILON, LIMIT, LOGGED = 0.1, 0.1, 20_000, 4
 
 
-def system(outcomes, initial=0) -> bp.MDP:
-    """Two states that never change, two actions and two stages. `outcomes` gives (probability, reward, ends)."""
-    rows = [(state, action, state, *each) for state in (0, 1) for action in (0, 1) for each in outcomes(state, action)]
+def system(outcomes, states=1, horizon=1, **options) -> bp.MDP:
+    """Two actions. `outcomes(state, action)` lists (next state, probability, reward, ends)."""
+    rows = [(state, action, *each) for state in range(states) for action in (0, 1) for each in outcomes(state, action)]
     *columns, ends = zip(*rows, strict=True)
-    labels = {"state_labels": (0, 1), "action_labels": (0, 1)}
-    return bp.MDP.from_outcomes(*columns, terminated=ends, horizon=2, initial=initial, **labels)
+    labels = {"state_labels": range(states), "action_labels": (0, 1)}
+    return bp.MDP.from_outcomes(*columns, terminated=ends, horizon=horizon, **labels, **options)
 
 
-RARE_REWARD = system(lambda state, action: [(0.4, 1, False), (0.6, 0, False)] if action else [(1, 0.2, False)])
+def bandit(*arms) -> bp.MDP:
+    """Each arm gives the chance of each reward."""
+    return system(lambda _, action: [(0, chance, reward, False) for reward, chance in arms[action].items()])
+
+
+def paid_on_arrival(state, action):
+    """A rare step pays 1, and leads to a state that pays 1 again."""
+    if state:
+        return [(1, 1, 1, False)]
+    return [(1, 0.108, 1, False), (0, 0.892, 0, False)] if action else [(0, 1, 0.1, False)]
+
+
+UNIT, LOTTERY = {"reward_bounds": (0, 1)}, bandit({0.05: 1}, {5: 0.031, 0: 0.969})
+# In most of them the worse action loses just over ε, and often looks better at first.
 SYSTEMS = {
-    "rare start": system(lambda state, action: [(1, float(action == state), False)], [0.94, 0.06]),
-    "rare reward": RARE_REWARD,
-    "rare reward, from a log": RARE_REWARD,
-    "one noisy action": system(
-        lambda state, action: [(0.5, -1.2, False), (0.5, 2.8, False)] if action else [(1, 0.3, False)]
+    "rare reward": (LOTTERY, {"reward_bounds": (0, 5)}),
+    "rare loss": (bandit({1: 0.949, -4: 0.051}, {0.85: 1}), {"reward_bounds": (-4, 1)}),
+    "at the bounds": (bandit({0: 0.55, 1: 0.45}, {0: 0.445, 1: 0.555}), UNIT),
+    "from a log": (LOTTERY, {"reward_bounds": (0, 5)}),
+    "paid on arrival": (system(paid_on_arrival, 2, 2), UNIT | {"initial": 0}),
+    "rare start": (
+        system(lambda state, action: [(state, 1, action == state, False)], 2, 2, initial=[0.94, 0.06]),
+        UNIT,
     ),
-    "random ends": system(lambda state, action: [(1, 0.6, False)] if action else [(0.8, 0.9, True), (0.2, 0.9, False)]),
-    "means above 1": system(lambda state, action: [(1, 1.2 + 0.3 * action, False)]),
+    "random ends": (
+        system(lambda _, action: [(0, 1, 0.6, False)] if action else [(0, 0.8, 0.9, True), (0, 0.2, 0.9, False)], 1, 2),
+        UNIT,
+    ),
+    "understated σ": (bandit({0.3: 1}, {0: 0.595, 1: 0.405}), {"reward_std": 0.02}),
 }
 
 
 def outcome(name: str, seed: int) -> tuple[str, int]:
-    mdp, generator = SYSTEMS[name], np.random.default_rng(seed)
-    options = {"delta": DELTA, "epsilon": EPSILON, "seed": seed}
-    if "log" in name:
-        log = bp.read_episodes(play(mdp, generator.integers(2, size=(LOGGED, 2, 2)), generator), states=2, actions=2)
-        study = bp.Study.from_log(log, **options)
+    (mdp, declared), generator = SYSTEMS[name], np.random.default_rng(seed)
+    options = {"delta": DELTA, "epsilon": EPSILON, "seed": seed, **declared}
+    if name == "from a log":
+        log = play(mdp, generator.integers(2, size=(LOGGED, 1, 1)), generator)
+        study = bp.Study.from_log(log, actions=2, **options)
     else:
-        study = bp.Study(2, 2, 2, **options)
+        study = bp.Study(mdp.states, 2, mdp.horizon, **options)
     for episodes in (at for at in check_times(LIMIT) if at > study.episodes):
         try:
             study.tell(play(mdp, study.ask(episodes - study.episodes), generator, study.episodes))
@@ -51,16 +70,23 @@ def outcome(name: str, seed: int) -> tuple[str, int]:
             return "refused", study.episodes
         if study.should_stop():
             return "wrong" if bp.solve(mdp).value - bp.evaluate(mdp, study.recommend()) > EPSILON else "right", episodes
+        if "vary more than reward_std" in study.certificate().reason:
+            return "refused", episodes
     return "no stop", LIMIT
 
 
-def main(runs: int = 30, first_seed: int = 0) -> None:
-    warnings.filterwarnings("ignore", "These episodes contradict")
-    for name in SYSTEMS:
-        results, episodes = zip(*(outcome(name, first_seed + run) for run in range(runs)), strict=True)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="*", default=[""])
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "These episodes contradict|Nothing can be certified")
+    for name in (name for name in SYSTEMS if any(word in name for word in arguments.only)):
+        results, episodes = zip(*(outcome(name, arguments.seed + run) for run in range(arguments.runs)), strict=True)
         counts = ", ".join(f"{results.count(kind)} {kind}" for kind in ("right", "wrong", "refused", "no stop"))
-        print(f"{name:<24} {counts}; median {np.median(episodes):,.0f} episodes", flush=True)
+        print(f"{name:<16} {counts}; median {np.median(episodes):,.0f} episodes", flush=True)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

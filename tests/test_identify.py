@@ -166,8 +166,7 @@ def test_bad_tasks_are_refused(options, message):
         bp.identify(BANDIT, **{"delta": 0.1} | options)
 
 
-def test_the_command_states_what_is_left_out():
+def test_the_command_certifies_an_optimal_policy():
     run = json.loads(CliRunner().invoke(main, ["identify", "moca", "--json"]).stdout)["runs"][0]
-    assert run["stopped"] and run["correct"] and run["left_out"] == 1 and 0 < run["loss_bound"] <= 1
-    assert f"at most {run['loss_bound']:.1f}"[:-1] in run["statement"]
+    assert run["stopped"] and run["correct"] and run["left_out"] == run["loss_bound"] == 0
     assert "The policy's actions" in CliRunner().invoke(main, ["identify", "moca", "--seeds", "2"]).stdout

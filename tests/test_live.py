@@ -39,22 +39,23 @@ class Hidden(gymnasium.Env):
 
 
 def identify(env, **options):
-    return bp.identify(env, **({"delta": 0.05, "horizon": 3, "agent": UNIFORM, "progress": False} | options))
+    declared = {} if isinstance(env, bp.MDP) else {"reward_std": 0.3}
+    return bp.identify(env, **({"delta": 0.05, "horizon": 3, "agent": UNIFORM, "progress": False} | declared | options))
 
 
 def test_identify_certifies_a_policy_through_reset_and_step_alone():
-    result = identify(env := Hidden(), agent=None, reward_std=0.3, seeds=2)
+    result = identify(env := Hidden(), agent=None, epsilon=0.1, seeds=2)
     assert result["stopped"].all() and result["episodes"].sum() == env.episodes and "value" not in result
     assert all(bp.evaluate(EASY, policy) == pytest.approx(2.7) for policy in result["policy"].to_numpy())
     assert result["action"].to_numpy().tolist() == [-1, 0, 1] and "No initial" in result["statement"][0].item()
-    assert identify(Hidden(), agent=None, reward_std=0.3, seeds=[1])["episodes"].item() == result["episodes"][1]
+    assert identify(Hidden(), agent=None, epsilon=0.1, seeds=[1])["episodes"].item() == result["episodes"][1]
 
 
 def test_ctrl_c_keeps_the_whole_episodes(tmp_path):
     with pytest.warns(UserWarning, match="holds 1 of 3 seeds"):
         result = identify(Hidden(interrupt_at=31), seeds=3)
     assert result.attrs["interrupted"] and result["episodes"].item() == 30 and not result["stopped"].item()
-    study = bp.Study.from_gymnasium(Hidden(), horizon=3, agent=UNIFORM)
+    study = bp.Study.from_gymnasium(Hidden(), horizon=3, agent=UNIFORM, reward_std=0.3)
     with pytest.warns(UserWarning, match="keeps its 30 episodes"):
         assert not study.explore(Hidden(interrupt_at=31), path=tmp_path / "study", progress=False)
     loaded = bp.Study.load(tmp_path / "study")
@@ -75,7 +76,7 @@ def test_products_of_discrete_spaces_are_labelled_by_tuples():
         Hidden(), lambda state: divmod(state - 10, 2), Tuple([Discrete(2), Discrete(2)])
     )
     env = gymnasium.wrappers.TransformAction(env, lambda action: action.sum() - 1, MultiDiscrete([3, 1]))
-    study = bp.Study.from_gymnasium(env, horizon=3, agent=UNIFORM, initial=(0, 0))
+    study = bp.Study.from_gymnasium(env, horizon=3, agent=UNIFORM, initial=(0, 0), reward_std=0.3)
     study.explore(env, max_episodes=200, progress=False)
     assert study.table().at[(0, 0), 0] == (1, 0)
 
@@ -83,6 +84,8 @@ def test_products_of_discrete_spaces_are_labelled_by_tuples():
 def test_the_command_drives_a_registered_environment():
     gymnasium.register("HiddenForTests-v0", Hidden, disable_env_checker=True)
     arguments = "identify HiddenForTests-v0 --live --horizon 3 --agent uniform --initial 10 --max-episodes 20 --json"
+    assert "reward_bounds" in CliRunner().invoke(main, arguments.split()).stderr
+    arguments += " --reward-bounds -5 5"
     (run,) = json.loads(CliRunner().invoke(main, arguments.split()).stdout)["runs"]
     assert run["episodes"] == 20 and not run["stopped"] and "No initial" not in run["statement"]
     assert "does not apply to a live" in CliRunner().invoke(main, [*arguments.split(), "--known-rewards"]).stderr

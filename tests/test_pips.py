@@ -38,7 +38,7 @@ def empirical(case):
     return rows, np.clip(case.means, 0, 1) * (visits[..., 0] > 0)
 
 
-def optimistic_q(case, reward, combine, clip=np.inf, value_range=None):
+def optimistic_q(case, reward, combine, clip=np.inf, value_range=None, capped=False):
     rows, visits, beta = empirical(case)[0], np.maximum(case.counts.sum(-1), 1), np.log(EPISODE + 1)
     q, values = np.zeros(SHAPE), np.zeros(STATES)
     for stage in reversed(range(HORIZON)):
@@ -48,6 +48,9 @@ def optimistic_q(case, reward, combine, clip=np.inf, value_range=None):
             bonus = np.sqrt(2 * variance * beta / visits[cell]) + 2 * (value_range or values.max()) * beta / (
                 3 * visits[cell]
             )
+            if capped:
+                left = HORIZON - stage
+                bonus = min(np.sqrt(variance * beta / visits[cell]) + left * beta / visits[cell], left)
             q[cell] = min(reward[cell] + mean + bonus, clip)
         values = combine(stage, q[stage])
     return q
@@ -78,12 +81,13 @@ def test_exploration_reward_is_equation_3(case):
     np.testing.assert_allclose(ours, expected, atol=1e-12)
 
 
-def test_gains_are_equation_4(case):
+@pytest.mark.parametrize("bonus", ["capped", "literal"])
+def test_gains_are_equation_4_with_either_bonus(case, bonus):
     generator = np.random.default_rng(3)
     reward, weights = generator.random(SHAPE), generator.dirichlet(np.ones(ACTIONS), SHAPE[:2])
-    expected = optimistic_q(case, reward, lambda stage, q: (weights[stage] * q).sum(-1))
+    expected = optimistic_q(case, reward, lambda stage, q: (weights[stage] * q).sum(-1), capped=bonus == "capped")
     np.testing.assert_allclose(
-        bp.agents.AdaHedge().gains(case.posterior().knowledge, reward, weights, EPISODE), expected
+        bp.agents.AdaHedge(bonus=bonus).gains(case.posterior().knowledge, reward, weights, EPISODE), expected
     )
 
 
@@ -140,7 +144,8 @@ def test_one_episode_joins_the_steps_with_the_inflated_posterior(case):
     _, state = jax.jit(agent.propose)(agent.init(knowledge), knowledge, EPISODE, random_key(seeded(0)))
     inflated = replace(case, eta=(EPISODE + 1) ** -0.25).draw(200_000, np.random.default_rng(0))
     challenger = Parameters(inflated[0].mean(0)[:-1], inflated[1].mean(0))
-    gains = optimistic_q(case, np.asarray(exploration_reward(knowledge, challenger)), lambda _, q: q.mean(-1))
+    reward = np.asarray(exploration_reward(knowledge, challenger))
+    gains = optimistic_q(case, reward, lambda _, q: q.mean(-1), capped=True)
     np.testing.assert_allclose(state.learner.lags, gains - gains.max(-1, keepdims=True), atol=0.01)
 
 

@@ -18,6 +18,7 @@ from bayes_pips.experiments.studies import stepping, told
 from bayes_pips.experiments.studies.margins import start_bounds
 from bayes_pips.inference.model import read_model
 from bayes_pips.inference.online import starting_knowledge
+from bayes_pips.io.receipts import Content
 from bayes_pips.io.steps import read_steps
 from bayes_pips.mdp.rollout import Simulator, rollout
 from bayes_pips.precision import in_float64
@@ -46,7 +47,9 @@ def random_log(mdp, episodes, seed=0, first=0):
 @in_float64
 def contents(study):
     standing = study._standing
-    held = (standing.current, standing.ledger.arrays(), study._asked, sorted(study._receipts.items()))
+    ledger, receipts = standing.ledger, study._history.receipts
+    told = (ledger.digest(), ledger.starts, ledger.values, sorted(receipts.episodes.items()), sorted(receipts.tables))
+    held = (standing.current, told, study._history.asked)
     return [np.asarray(leaf).tolist() for leaf in jax.tree.leaves(held)]
 
 
@@ -62,7 +65,7 @@ QUESTIONS = []
 
 
 def question_after(log, **options):
-    study = new_study(stopping=Recording(), **({"epsilon": 0.1} | options))
+    study = new_study(stopping=Recording(), **({"epsilon": 0.1, "reward_bounds": (-9, 9)} | options))
     study.tell(log)
     QUESTIONS.clear()
     return study.certificate(), QUESTIONS[0] if QUESTIONS else None
@@ -125,7 +128,7 @@ def test_the_quick_reader_agrees_with_the_full_one_or_leaves_the_table_to_it():
         if (quick := told._plain_episode(table, declared)) is not None:
             full = read_steps(table, horizon=3, states=4, actions=3, early_end="truncated")
             np.testing.assert_array_equal(quick[:9], full[:9])
-            assert told.receipts_of(quick, 0) == told.receipts_of(full, 0)
+            assert Content.of(quick).receipts() == Content.of(full).receipts()
             taken += 1
     assert taken > 60
 
@@ -175,38 +178,32 @@ def test_labels_stay_the_users(tmp_path):
     assert table.index.tolist() == labels["state_labels"] and (table[[1, 2]] == "<b>").all(axis=None)
 
 
+def test_a_notebook_shows_labels_as_text():
+    html = bp.Study(["$x$", "<i>"], ["a$", "\\(b\\)"], 1, agent=PSRL).table()._repr_html_()
+    assert "<span>$</span>x<span>$</span>" in html and "&lt;i&gt;" in html and "mathjax_ignore" in html
+
+
 def test_it_stops_on_the_best_policy_and_says_what_it_assumed():
-    mdp, study, generator = system([0.1, 0.9, 0.1], reward_std=0.3), new_study(), np.random.default_rng(0)
+    mdp, generator = system([0.1, 0.9, 0.1], reward_std=0.3), np.random.default_rng(0)
+    study = new_study(reward_std=0.3, epsilon=0.1)
     assert study.should_stop() is False and "no data" in study.certificate().statement
     study.tell(random_log(mdp, 10))
     assert not study.should_stop()
     study.tell(play(mdp, generator.integers(3, size=(3000, 3, 4)), generator, 10))
     assert study.should_stop() is True and bp.evaluate(mdp, study.recommend()) == pytest.approx(2.7)
-    for assumed in ("reward_range", "reward_std", "initial", "terminal_states"):
+    for assumed in ("reward_range", "initial", "terminal_states"):
         assert f"No {assumed} w" in study.certificate().statement
-    assert study.certificate().left_out == 3 and 0 < study.certificate().loss_bound < 0.1
-    study.declare(reward_range=(0, 1), reward_std=0.3, initial=0, terminal_states=[])
+    study.declare(reward_range=(0, 1), initial=0, terminal_states=[])
     assert study.should_stop() and "declared" not in study.certificate().statement
-
-
-def test_an_undeclared_or_understated_noise_is_not_taken_too_small():
-    assert question_after(random_log(system(0.0, reward_std=0), 50))[1].reward_std == 0.5
-    log = random_log(system(0.5, reward_std=0), 2000)
-    noisy = (log["step"] == 0) & (log["action"] == 2)
-    log.loc[noisy, "reward"] += 4 * np.random.default_rng(0).normal(size=noisy.sum())
-    for declared in (None, 0.1):
-        certificate, question = question_after(log, reward_std=declared)
-        assert question.reward_std == pytest.approx(4, rel=0.1) and "reward_std" in certificate.statement
-    assert question_after(log, reward_std=4)[1].reward_std == 4
 
 
 def test_rewards_beyond_an_undeclared_range_are_never_certified():
     log = random_log(system(0.5, reward_std=0), 300)
     beyond = (log["step"] == 0) & (log["action"] == 2)
     log.loc[beyond, "reward"] = 1 + 5.5 * 0.5 / beyond.sum() ** 0.5
-    certificate, question = question_after(log)
+    certificate, question = question_after(log, reward_std=0.5, reward_bounds=None)
     assert not certificate and question is None and "declare a reward_range" in certificate.reason
-    assert question_after(log, reward_range=(0, 2))[0]
+    assert question_after(log, reward_std=0.5, reward_bounds=None, reward_range=(0, 2))[0]
 
 
 def test_an_undeclared_start_counts_the_states_not_yet_seen():
@@ -273,9 +270,11 @@ def test_a_log_starts_a_study_with_its_own_model_until_that_is_contradicted(tmp_
 
 def test_a_small_log_is_not_taken_to_show_every_reward():
     log = random_log(system(0.0, reward_std=0), 12)
-    assert "every reward so far is the same" in bp.Study.from_log(log, agent=PSRL).certificate().reason
-    study = bp.Study.from_log(log.assign(reward=1.0 * log["action"]), agent=PSRL, stopping=Recording())
-    assert study.should_stop() and QUESTIONS[-1].reward_std >= 1
+    study = bp.Study.from_log(log, agent=PSRL, reward_std=0.5, stopping=Recording(), epsilon=0.1)
+    assert "every reward so far is the same" in study.certificate().reason
+    study.tell(random_log(system(0.1, reward_std=0), 1, first=12))
+    low, high = study._standing.premises.model.problem.reward_range
+    assert study.should_stop() and low < 0 and high > 1
 
 
 def test_states_can_be_added_later():

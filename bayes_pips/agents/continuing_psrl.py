@@ -21,8 +21,7 @@ def best_policy(
     """The policy with the greatest gain, by policy iteration from `start`, and whether that finished."""
     available, states = structure.available[0], jnp.arange(len(start))
     transitions, rewards = _with_restarts(structure, parameters)
-    low, high = rewards.min(where=available, initial=jnp.inf), rewards.max(where=available, initial=-jnp.inf)
-    rewards = jnp.where(available & (high > low), (rewards - low) / (high - low), 0)
+    rewards = jnp.where(available, rewards - rewards.max(where=available, initial=-jnp.inf), 0)
 
     def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         policy, _, rounds = carry
@@ -31,7 +30,8 @@ def best_policy(
         bias = jnp.linalg.solve(system.at[:, 0].set(1), rewards[states, policy]).at[0].set(0)
         q = rewards + (transitions * bias).sum(-1)
         best = greedy(q, available)
-        better = q[states, best] > q[states, policy] + 1e-10 + 1e-13 * jnp.ptp(bias)
+        rounding = 1e-10 * jnp.abs(rewards[states, policy]).max() + 1e-13 * jnp.ptp(bias)
+        better = q[states, best] > q[states, policy] + rounding
         return jnp.where(better, best, policy), ~better.any(), rounds + 1
 
     def unfinished(carry: tuple[Array, Array, Array]) -> Array:

@@ -25,6 +25,7 @@ _STDERR, _ALLOWANCE = 0.1, 3
 _ROUGH_ERROR = 0.3
 # With the likelihood raised to this power, the prior has no say in which alternative is likeliest.
 _LIKELIHOOD_ONLY = 1e5
+_DATA_SHARES = tuple(4.0**-power for power in range(10))
 _SAMPLED_BATCH = 1000
 _TOO_LIKELY = "the log of the error probability is about {:.1f}, and must be clearly below {:.1f}"
 
@@ -47,8 +48,9 @@ class _PosteriorRule(StoppingRule):
             return self.inflation(episodes) * beta + math.log(max(math.log(episodes) + confidence, 1))
         return math.log(cells) + confidence + math.log(max(math.log(episodes * cells) + confidence, 1))
 
-    def _posterior(self, question: Question) -> Posterior:
-        return Posterior.of(question.knowledge, question.model, self.inflation(question.episodes), question.seed)
+    def _posterior(self, question: Question, share: float = 1.0) -> Posterior:
+        eta = share * self.inflation(question.episodes)
+        return Posterior.of(question.knowledge, question.model, eta, question.seed)
 
     def basis(self) -> str:
         if self.threshold == "lemma":
@@ -86,8 +88,12 @@ class PosteriorStopping(_PosteriorRule):
         return _TOO_LIKELY.format(rough, limit) if rough > limit + _ROUGH_ERROR else ""
 
     def _posterior_doubt(self, question: Question, limit: float, generator: np.random.Generator) -> str:
-        posterior, goal = self._posterior(question), Goal(_STDERR)
-        found, _ = estimate(posterior, question.policy, question.epsilon, goal, generator, known=question.scope)
+        # Far beyond the limit an estimate can be hard to make. Part of the data is then evidence enough.
+        for share in _DATA_SHARES if question.model.method == "conjugate" else _DATA_SHARES[:1]:
+            posterior, goal = self._posterior(question, share), Goal(_STDERR)
+            found, _ = estimate(posterior, question.policy, question.epsilon, goal, generator, known=question.scope)
+            if not (found.doubt and found.log_prob < 8 * limit):
+                break
         if found.log_prob + _ALLOWANCE * found.stderr >= limit:
             return _TOO_LIKELY.format(found.log_prob, limit)
         return found.doubt and f"the estimate of the error probability is not reliable, as {found.doubt}"

@@ -26,11 +26,22 @@ from bayes_pips.mdp.planning import (
     values_ahead,
 )
 
-# A lead smaller than this share of the largest possible return is rounding, not an advantage.
+# A lead smaller than this share of the returns being compared is rounding, not an advantage.
 _ROUNDING = 1e-14
 
 # A deviation is the flat index of a (stage, state, action) that the policy does not take.
 Deviation = Int[Array, ""]
+
+
+def _largest_reward(knowledge: Knowledge, own: Bool[Array, "stage state action"]) -> Float[Array, ""]:
+    """The size of the rewards in a near tie with a policy. A penalty that the policy avoids has no part in one."""
+    low, width, payoffs = knowledge.reward_low, knowledge.reward_width, knowledge.structure.payoffs
+    visits, means = knowledge.reward_data()
+    size, gain = jnp.abs(low) + width, low + width
+    size = jnp.where(visits > 0, jnp.minimum(size, jnp.abs(low + width * means) + knowledge.reward_std), size)
+    if payoffs is not None:
+        size, gain = size + jnp.abs(payoffs).max(-1), gain + payoffs.max(-1)
+    return jnp.where(own, size, jnp.maximum(gain, 0)).max()
 
 
 @jax.tree_util.register_dataclass
@@ -58,9 +69,7 @@ class Event:
             scope = reachable(structure, support, choices(structure, policy)) & known
         else:
             scope = reachable(structure, support, structure.available)
-        largest = (jnp.abs(knowledge.reward_low) + knowledge.reward_width).max()
-        if structure.payoffs is not None:
-            largest += jnp.abs(structure.payoffs).max()
+        largest = _largest_reward(knowledge, scope[..., None] & choices(structure, policy))
         return cls(structure, policy, scope, epsilon + _ROUNDING * len(policy) * largest, exact)
 
     @property

@@ -6,7 +6,7 @@ MDP's flows gives the next allocation and an upper bound.
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
@@ -124,7 +124,7 @@ def optimal_rate(
             "This is Γ_M with σ known. Having to learn σ makes the optimal rate a little lower.", stacklevel=4
         )
     prior.require_matching_stages(mdp)
-    knowledge = Knowledge.before_data(prior, mdp.problem, mdp.likelihood_std)
+    knowledge = Knowledge.before_data(_without_far_depths(prior, mdp, epsilon), mdp.problem, mdp.likelihood_std)
     actions = target_policy(mdp, knowledge, policy, epsilon)
     adversary = _Adversary(mdp, knowledge, actions, epsilon)
     # A hard problem settles for a wider bracket, rather than taking minutes.
@@ -149,6 +149,19 @@ def optimal_rate(
         bounds_episodes=epsilon == 0 and model.fills_outline and not (adversary.tested & ~reached).any(),
         setting=setting_of(mdp, prior, epsilon, actions),
     )
+
+
+def _without_far_depths(prior: ConjugatePrior, mdp: MDP, epsilon: float) -> ConjugatePrior:
+    """No alternative that matters lowers a reward by a hundred returns, and a wider range costs the search digits."""
+    if prior.knows_rewards or prior.reward_precision is not None or prior.successes is not None:
+        return prior
+    solution = solve(mdp)
+    gaps = (solution.values[..., None] - solution.q)[solution.reachable[..., None] & ~solution.optimal_actions]
+    largest = np.abs(mdp.rewards).max(where=solution.optimal_actions, initial=0)
+    reach = 100 * (mdp.horizon * largest + gaps.min(initial=np.inf) + epsilon + mdp.likelihood_std)
+    lowest = np.where(mdp.available, mdp.rewards - reach, -np.inf)
+    lowest = lowest.min(0, keepdims=True) if len(prior.reward_low) == 1 else lowest
+    return replace(prior, reward_low=np.maximum(prior.reward_low, lowest))
 
 
 class _Adversary:

@@ -95,9 +95,6 @@ class Belief:
     def with_rewards(self, rewards: UnitNormal) -> "Belief":
         return replace(self, rewards=rewards)
 
-    def astype(self, dtype: Any) -> "Belief":
-        return jax.tree.map(lambda array: array.astype(dtype), self)
-
 
 def _stacked(rows: Array, coins: Array) -> Array:
     width = max(rows.shape[-1], 2)

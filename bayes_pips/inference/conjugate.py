@@ -12,12 +12,15 @@ from numpyro.distributions.transforms import AffineTransform
 from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.solution import solve
 from bayes_pips.mdp.statistics import Statistics
 
 # A sample mean this many standard errors outside the prior's range contradicts the prior.
 _CONTRADICTION = 6
 # An unbounded normal prior is cut this many standard deviations out, where its density has fallen by e^-800.
 _NORMAL_REACH = 40
+# With a range this many times as wide as the rewards that matter, double precision keeps five of their digits.
+_WIDEST_RATIO = 1e11
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +60,26 @@ class ConjugatePrior:
         problem = mdp.problem
         self.require_support(mdp.transitions, problem, "the MDP can make it")
         known = 0 if self.payoffs is None else np.einsum("...i,...i", mdp.transitions, self.payoffs)
-        slack = 1e-9 * max(map(abs, mdp.reward_range))
+        slack = 1e-9 * (mdp.outcomes.probability * np.abs(mdp.outcomes.reward)).sum(-1)
         means = mdp.rewards - known
         outside = problem.available & ((means < self.reward_low - slack) | (means > self.reward_high + slack))
         if outside.any():
             raise ValueError(
                 f"The MDP's mean reward at {problem.labels.first(outside)} is {mdp.rewards[outside][0]:g}, "
                 "which the prior rules out. Correct the prior's reward range or its known rewards."
+            )
+        self._require_resolvable(mdp)
+
+    def _require_resolvable(self, mdp: MDP) -> None:
+        """A learnt reward is held as its distance from the low end of its range, which rounds it."""
+        depth, sizes = -self.reward_low.min(where=self.reward_low < self.reward_high, initial=0), np.abs(mdp.rewards)
+        if sizes.min(where=sizes > 0, initial=np.inf) * _WIDEST_RATIO >= depth:
+            return
+        if 0 < (largest := sizes.max(where=solve(mdp).optimal_actions, initial=0)) < depth / _WIDEST_RATIO:
+            raise ValueError(
+                f"The reward range reaches down to {-depth:g}, so rounding would hide the differences between the "
+                f"rewards that matter, which are at most {largest:g} in size. If such a penalty marks a forbidden "
+                "action, give it a reward of -inf, or use available=."
             )
 
     def require_matching_stages(self, mdp: MDP) -> None:

@@ -103,8 +103,13 @@ class Knowledge:
         return Knowledge(*(getattr(self, part.name) for part in fields(Knowledge)))
 
     def draw(self, key: PRNGKeyArray) -> Parameters:
-        """One posterior draw. Single precision halves the cost, and rounds far below the posterior's spread."""
-        return self.belief().astype(jnp.float32).sample(key)
+        """One posterior draw. Single precision halves the cost, and rounds far below the posterior's spread.
+
+        A reward is rounded only in its own units, as its range may be far wider than it is.
+        """
+        belief = self.belief()
+        rows, rewards = replace(belief, concentration=belief.concentration.astype(jnp.float32)).sample(key)
+        return Parameters(rows, rewards.astype(jnp.float32))
 
     def observe(self, episode: Episode) -> Self:
         """Add one episode, whose transitions must lie in the prior's support."""

@@ -22,7 +22,7 @@ from bayes_pips.mdp.mdp import MDP
 # Discounting by this much a step lets one linear system evaluate any policy, even one that splits the states into
 # closed classes. The final values are refined until they solve the equation without it.
 _LEAK, _REFINEMENTS = 1e-12, 4
-# An answer must solve the optimality equation to this share of the rewards' spread, or of a step.
+# An answer must solve the optimality equation to this share of its own rewards' spread, or of a step.
 _GAIN_TOLERANCE, _TIME_TOLERANCE = 1e-7, 1e-4
 _TOO_SLOW = "This MDP is nearly not communicating: some state takes too many steps to reach for {} to be computed."
 
@@ -86,7 +86,7 @@ class _Dynamics:
             evaluate, own = self.evaluator(policy, drift, anchor), rewards[self.states, policy]
             bias = evaluate(own) * others
             gains = self.gains(rewards, bias, drift)
-            better = gains.max(-1) > gains[self.states, policy] + 1e-12 + 1e-14 * np.ptp(bias)
+            better = gains.max(-1) > gains[self.states, policy] + 1e-12 * np.abs(own).max() + 1e-14 * np.ptp(bias)
             if not better.any() or np.ptp(bias) < 0.999 * enough:
                 break
             policy = np.where(better, gains.argmax(-1), policy)
@@ -104,13 +104,15 @@ def solve_average_reward(mdp: MDP) -> AverageRewardSolution:
     task = continuing_form(mdp)
     dynamics = _Dynamics(task)
     means = task.rewards[0][dynamics.kept]
-    low, spread = means[dynamics.available].min(), np.ptp(means[dynamics.available]) or 1.0
-    rewards, start = (means - low) / spread, int(task.initial[dynamics.kept].argmax())
+    # Measuring from a typical good reward keeps a far penalty from rounding the others.
+    greatest = means.max(-1, where=dynamics.available, initial=-np.inf)
+    centre = np.quantile(greatest, 0.5, method="higher")
+    rewards, start = means - centre, int(task.initial[dynamics.kept].argmax())
     policy, bias = dynamics.optimise(rewards, dynamics.drift, np.zeros(len(means)), start)
     gains = dynamics.gains(rewards, bias, dynamics.drift)
     # Whatever the bias, the optimal gain lies between the least and the greatest of these.
     best = gains.max(-1)
-    if not np.ptp(best) <= _GAIN_TOLERANCE:
+    if not np.ptp(best) <= _GAIN_TOLERANCE * np.abs(rewards[dynamics.states, policy]).max():
         cause = missing_route(task)
         raise ValueError(f"{cause} Its best gain depends on the start." if cause else _TOO_SLOW.format("the gain"))
     evaluate = dynamics.evaluator(policy, dynamics.drift, start)
@@ -122,10 +124,10 @@ def solve_average_reward(mdp: MDP) -> AverageRewardSolution:
         return table
 
     return AverageRewardSolution(
-        float(low + spread * np.median(best)),
-        by_state(spread * bias, np.nan),
+        float(centre + np.median(best)),
+        by_state(bias, np.nan),
         by_state(policy, 0),
-        by_state(spread * (best[:, None] - gains), np.inf),
+        by_state(best[:, None] - gains, np.inf),
     )
 
 

@@ -224,6 +224,7 @@ def analyze(
     model = fit_model(statistics, shared_stages, reward_std)
     posterior, experience = PooledPosterior(model), Experience.of(model, statistics.stationary)
     problem, tried, tolerance = statistics.problem, experience.tried, model.data.tolerance
+    _require_resolvable(statistics, tolerance)
     allowed = tried if only_tried else problem.available
     policy = plan_mean(posterior, tried)[0]
     visits = occupancy(posterior, as_weights(policy, problem))
@@ -265,6 +266,17 @@ def analyze(
         model=model.description,
         notes=report.notes(statistics, posterior, experience, only_tried),
     )
+
+
+def _require_resolvable(statistics: Statistics, tolerance: float) -> None:
+    """The model rounds in proportion to the rewards' range, which one huge penalty may set."""
+    best = statistics.reward_means.max(-1, where=statistics.visits > 0, initial=-np.inf)
+    if 0 < (largest := np.abs(best).max(where=best > -np.inf, initial=0)) < 10 * tolerance:
+        raise ValueError(
+            f"The rewards' range is so wide that differences below {tolerance:.2g} count as rounding, and the best "
+            f"actions' rewards are at most {largest:.2g} in size. If a huge penalty marks forbidden actions, replace "
+            "it with one a few times the best return."
+        )
 
 
 def _default_epsilon(posterior: PooledPosterior, visits: np.ndarray, values: pd.DataFrame) -> float:

@@ -123,7 +123,9 @@ class SavedStudy:
         changes = differences(header["agent"], recipe(agent), "agent")
         if not changes:
             premises = Premises.of(declared, ledger, agent, self._object("chosen"))
-            changes = differences(header["prior"], recipe(premises.model.cells), "prior")
+            # The package's own priors are saved whole, and their tables may round otherwise on another processor.
+            if code_in(header["agent"]):
+                changes = differences(header["prior"], recipe(premises.model.cells), "prior")
         if not changes:
             try:
                 held = restored(from_group("state", self._arrays), first_state(agent, premises.blank), premises.blank)
