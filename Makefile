@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test examples lint
 
 demo: $(VENV)/installed
 	$(BIN)/bayes-pips contraction moca
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+examples: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/examples.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Stopping rules against closed forms and SciPy, and `identify` from end to end."""
 
 import json
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -62,7 +63,11 @@ def test_lemma_5_inflates_the_posterior_and_draws_fewer():
 
 
 def test_an_unreliable_estimate_never_stops(monkeypatch):
-    monkeypatch.setattr("bayes_pips.alternative.weights.MIN_EFFECTIVE_DRAWS", 10**9)
+    def doubtful(*arguments, **options):
+        found, left_out = probability.estimate(*arguments, **options)
+        return replace(found, doubt="the test says so"), left_out
+
+    monkeypatch.setattr("bayes_pips.agents.posterior_stopping.estimate", doubtful)
     verdict = bp.agents.PosteriorStopping().check(bandit_question(5000, 0.1))
     assert not verdict and "not reliable" in verdict.reason
 

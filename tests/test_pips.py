@@ -48,10 +48,11 @@ def optimistic_q(case, reward, combine, clip=np.inf, value_range=None, capped=Fa
             bonus = np.sqrt(2 * variance * beta / visits[cell]) + 2 * (value_range or values.max()) * beta / (
                 3 * visits[cell]
             )
+            earned = min(reward[cell], EPISODE**0.1) if capped else reward[cell]
             if capped:
                 left = HORIZON - stage
                 bonus = min(np.sqrt(variance * beta / visits[cell]) + left * beta / visits[cell], left)
-            q[cell] = min(reward[cell] + mean + bonus, clip)
+            q[cell] = min(earned + mean + bonus, clip)
         values = combine(stage, q[stage])
     return q
 
@@ -84,7 +85,7 @@ def test_exploration_reward_is_equation_3(case):
 @pytest.mark.parametrize("bonus", ["capped", "literal"])
 def test_gains_are_equation_4_with_either_bonus(case, bonus):
     generator = np.random.default_rng(3)
-    reward, weights = generator.random(SHAPE), generator.dirichlet(np.ones(ACTIONS), SHAPE[:2])
+    reward, weights = 3 * generator.random(SHAPE), generator.dirichlet(np.ones(ACTIONS), SHAPE[:2])
     expected = optimistic_q(case, reward, lambda stage, q: (weights[stage] * q).sum(-1), capped=bonus == "capped")
     np.testing.assert_allclose(
         bp.agents.AdaHedge(bonus=bonus).gains(case.posterior().knowledge, reward, weights, EPISODE), expected

@@ -1,11 +1,7 @@
-"""The layers' order, the reference's coverage, and the notebooks."""
+"""The layers' order and the reference's coverage."""
 
 import re
 from pathlib import Path
-
-import nbformat
-import pytest
-from nbclient import NotebookClient
 
 import bayes_pips as bp
 
@@ -39,11 +35,3 @@ def test_every_export_is_in_the_reference():
     for module in (bp, bp.agents, bp.environments, bp.priors):
         for name in module.__all__:
             assert getattr(module, name) and re.search(rf"[`.]{name}\b", reference), name
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebook_runs_and_plots(path, tmp_path):
-    notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)

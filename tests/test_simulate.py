@@ -39,6 +39,11 @@ def test_pips_contracts_fastest_and_below_the_optimal_rate(runs, curve):
     assert runs["correct"].sel(agent="PIPS").isel(episode=-1).all()
 
 
+def test_a_prior_for_an_agent_that_is_not_in_the_runs_is_refused(runs):
+    with pytest.raises(ValueError, match="prior names 'psrl', but the agents in these runs are 'PIPS', 'PSRL'"):
+        bp.contraction(runs, prior={"psrl": bp.priors.paper(2)})
+
+
 def test_the_curve_matches_plain_sampling(runs, curve):
     point = {"agent": "PSRL", "seed": 2, "episode": 3000}
     case = Case(

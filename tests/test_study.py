@@ -272,7 +272,8 @@ def test_a_small_log_is_not_taken_to_show_every_reward():
     log = random_log(system(0.0, reward_std=0), 12)
     study = bp.Study.from_log(log, agent=PSRL, reward_std=0.5, stopping=Recording(), epsilon=0.1)
     assert "every reward so far is the same" in study.certificate().reason
-    study.tell(random_log(system(0.1, reward_std=0), 1, first=12))
+    with pytest.warns(UserWarning, match="chosen anew"):
+        study.tell(random_log(system(0.1, reward_std=0), 1, first=12))
     low, high = study._standing.premises.model.problem.reward_range
     assert study.should_stop() and low < 0 and high > 1
 

@@ -14,6 +14,9 @@ from bayes_pips.mdp.planning import Parameters, best_value, choices, optimal_pol
 _BONUSES = ("capped", "literal")
 # The literal bonus of unvisited cells compounds over stages. This keeps its square finite on long horizons.
 _CEILING = 1e140
+# The paper's σ is 1, which keeps the exploration reward near t^α or below. With a small σ an unvisited cell earns
+# hundreds, and those first gains would slow the learners for the rest of a run.
+_REWARD_GROWTH = 0.1
 
 Gains = Float[Array, "stage state action"]
 Available = Bool[Array, "stage state action"]
@@ -64,8 +67,8 @@ class ExponentialWeights(Learner):
     """One learner for each (stage, state). A subclass says how the temperature grows; at 0 it follows the leader.
 
     Args:
-        bonus: "capped" is Appendix M.1's, at most the steps left. "literal" is Equation 4's, which grows severalfold
-            with each stage that has an unvisited state, and then swamps the exploration reward.
+        bonus: "capped" is Appendix M.1's, at most the steps left, for a reward capped at t^0.1. "literal" is Equation
+            4's, which grows severalfold with each stage that has an unvisited state, and then swamps the reward.
     """
 
     bonus: str = "capped"
@@ -83,8 +86,10 @@ class ExponentialWeights(Learner):
 
     def gains(self, knowledge: Knowledge, reward: Gains, weights: Gains, episode: Array) -> Gains:
         """The optimistic Q of the exploration policy."""
-        capped = capped_bernstein(episode, lambda stage: len(weights) - stage)
-        bonus = capped if self.bonus == "capped" else bernstein(episode)
+        bonus = bernstein(episode)
+        if self.bonus == "capped":
+            bonus = capped_bernstein(episode, lambda stage: len(weights) - stage)
+            reward = jnp.minimum(reward, episode**_REWARD_GROWTH)
         return explore_optimistically(knowledge, reward, bonus, _CEILING, weights).q
 
     def init(self, available: Available) -> LearnerState:
