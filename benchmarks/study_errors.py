@@ -1,6 +1,6 @@
 """How often a study certifies a bad policy, on systems built to mislead it.
 
-python -m benchmarks.study_errors [--runs N] [--seed FIRST] [--only WORD ...]
+python -m benchmarks.study_errors [--runs N] [--delta DELTA] [--seed FIRST] [--only WORD ...]
 """
 
 import argparse
@@ -12,7 +12,7 @@ import bayes_pips as bp
 from bayes_pips.experiments.certificate import check_times
 from tests.systems import play
 
-DELTA, EPSILON, LIMIT, LOGGED = 0.1, 0.1, 20_000, 4
+EPSILON, LIMIT, LOGGED = 0.1, 20_000, 4
 
 
 def system(outcomes, states=1, horizon=1, **options) -> bp.MDP:
@@ -55,9 +55,9 @@ SYSTEMS = {
 }
 
 
-def outcome(name: str, seed: int) -> tuple[str, int]:
+def outcome(name: str, delta: float, seed: int) -> tuple[str, int]:
     (mdp, declared), generator = SYSTEMS[name], np.random.default_rng(seed)
-    options = {"delta": DELTA, "epsilon": EPSILON, "seed": seed, **declared}
+    options = {"delta": delta, "epsilon": EPSILON, "seed": seed, **declared}
     if name == "from a log":
         log = play(mdp, generator.integers(2, size=(LOGGED, 1, 1)), generator)
         study = bp.Study.from_log(log, actions=2, **options)
@@ -78,12 +78,14 @@ def outcome(name: str, seed: int) -> tuple[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--delta", type=float, default=0.1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="*", default=[""])
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "These episodes contradict|Nothing can be certified")
     for name in (name for name in SYSTEMS if any(word in name for word in arguments.only)):
-        results, episodes = zip(*(outcome(name, arguments.seed + run) for run in range(arguments.runs)), strict=True)
+        seeds = range(arguments.seed, arguments.seed + arguments.runs)
+        results, episodes = zip(*(outcome(name, arguments.delta, seed) for seed in seeds), strict=True)
         counts = ", ".join(f"{results.count(kind)} {kind}" for kind in ("right", "wrong", "refused", "no stop"))
         print(f"{name:<16} {counts}; median {np.median(episodes):,.0f} episodes", flush=True)
 
