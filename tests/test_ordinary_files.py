@@ -186,7 +186,11 @@ def test_episodes_that_begin_where_the_last_ended_are_not_taken_for_resets():
 
 def test_measurements_are_not_taken_for_states(saved):
     weights = np.random.default_rng(0).normal(70, 10, 100)
-    for log in (visits_to(weights), saved(visits_to(weights.round(2)), sep=";", decimal=",")):
+    for log in (
+        visits_to(weights),
+        visits_to([0] * 100).assign(action=weights),
+        saved(visits_to(weights.round(2)), sep=";", decimal=","),
+    ):
         with pytest.raises(ValueError, match="If they are measurements, put them into bins"):
             bp.read_episodes(log)
     with pytest.warns(UserWarning, match="If they are measurements"):

@@ -42,6 +42,9 @@ def test_pips_contracts_fastest_and_below_the_optimal_rate(runs, curve):
 def test_a_prior_for_an_agent_that_is_not_in_the_runs_is_refused(runs):
     with pytest.raises(ValueError, match="prior names 'psrl', but the agents in these runs are 'PIPS', 'PSRL'"):
         bp.contraction(runs, prior={"psrl": bp.priors.paper(2)})
+    one = runs.sel(agent="PSRL", seed=0, episode=300)
+    curve = bp.contraction(one, prior=dict.fromkeys(AGENTS, bp.priors.paper(2)), progress=False)
+    assert (curve["prior_concentration"] == 2).all()
 
 
 def test_the_curve_matches_plain_sampling(runs, curve):

@@ -60,7 +60,8 @@ def contraction(
     runs, problem = with_run_dims(runs), mdp.problem
     if isinstance(prior, Mapping):
         prior, names = {str(name): each for name, each in prior.items()}, list(map(str, runs["agent"].to_numpy()))
-        if unknown := [name for name in prior if name not in names]:
+        # A selection of the runs may be given all the priors, as long as each of its agents finds its own.
+        if (unknown := [name for name in prior if name not in names]) and not set(names) <= set(prior):
             raise ValueError(f"prior names {listing(unknown)}, but the agents in these runs are {listing(names)}.")
     models = [_model_for(runs.isel(agent=index), problem, prior, likelihood) for index in range(runs.sizes["agent"])]
     for model in models:

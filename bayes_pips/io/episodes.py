@@ -21,7 +21,7 @@ from bayes_pips.mdp.problem import Labels, Problem, checked_range, require_withi
 
 # The state that stands for an episode's end, where the log does not say in which state it ended.
 END = "(end)"
-# States are no categories if this many, and this share of them, occur in one episode alone.
+# Labels are no categories if this many, and this share of them, occur in one episode alone.
 _FEWEST_UNIQUE, _NEARLY_ALL = 20, 0.8
 _FRACTION = re.compile(r"\d\.\d*[1-9]|^[+−-]?\d+,\d{2,}$")
 
@@ -65,10 +65,9 @@ def read_episodes(
     layout: dict[str, Any] = {"columns": columns, "ignore": ignore, "early_end": early_end, "missing": missing}
     layout |= {"autoreset": autoreset, "decimal": decimal, "encoding": encoding}
     steps = read_steps(path_or_frame, horizon=horizon, states=states, actions=actions, **layout)
-    if states is None:
-        _check_for_measurements(steps)
-    for kind, given in (("states", states), ("actions", actions)):
-        if given is None and (pair := lookalikes(getattr(steps.labels, kind))):
+    for kind in (kind for kind, given in (("states", states), ("actions", actions)) if given is None):
+        _check_for_measurements(steps, kind)
+        if pair := lookalikes(getattr(steps.labels, kind)):
             steps.notes.append(Guess(f"The {kind} {pair[0]!r} and {pair[1]!r} are kept apart, though they look alike."))
     statistics = count_steps(steps, initial, reward_bounds, reward_range)
     if columns and is_wide(columns) and actions is None:
@@ -80,21 +79,21 @@ def read_episodes(
     return statistics
 
 
-def _check_for_measurements(steps: Steps) -> None:
-    """Refuses fractions. Other labels may be the states of a large task that the log has barely begun to cover."""
-    labels = steps.labels.states
+def _check_for_measurements(steps: Steps, kind: str) -> None:
+    """Refuses fractions. Other labels may be those of a large task that the log has barely begun to cover."""
+    labels, column = getattr(steps.labels, kind), steps.state if kind == "states" else steps.action
     if len(labels) < _FEWEST_UNIQUE:
         return
     first, last = np.full(len(labels), steps.episode[-1] + 1), np.full(len(labels), -1)
-    np.minimum.at(first, steps.state, steps.episode)
-    np.maximum.at(last, steps.state, steps.episode)
-    unique = [labels[state] for state in np.flatnonzero(first == last)]
+    np.minimum.at(first, column, steps.episode)
+    np.maximum.at(last, column, steps.episode)
+    unique = [labels[index] for index in np.flatnonzero(first == last)]
     if len(unique) < max(_FEWEST_UNIQUE, _NEARLY_ALL * np.count_nonzero(last >= 0)):
         return
     message = (
-        f"{len(unique):,} of the {np.count_nonzero(last >= 0):,} states, such as {listing(unique, 3)}, occur in one "
-        "episode alone, so the log cannot compare actions in them. If they are measurements, put them into bins, as "
-        "pandas.cut does. If they are categories, list them in states=."
+        f"{len(unique):,} of the {np.count_nonzero(last >= 0):,} {kind}, such as {listing(unique, 3)}, occur in one "
+        "episode alone, so the log cannot compare the actions. If they are measurements, put them into bins, as "
+        f"pandas.cut does. If they are categories, list them in {kind}=."
     )
     if 2 * sum(isinstance(label, float) or bool(_FRACTION.search(str(label))) for label in unique) > len(unique):
         raise ValueError(message)
