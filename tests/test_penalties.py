@@ -74,6 +74,9 @@ def test_a_penalty_that_would_round_the_other_rewards_is_refused():
         bp.simulate(marked(-1e30), bp.agents.PSRL(), episodes=1, seeds=1)
     with pytest.raises(ValueError, match="count as rounding"):
         bp.analyze(bp.read_episodes(log_of(marked(-1e9), 60)))
+    costs = {"state": [0] * 30, "action": [0, 1, 2] * 10, "reward": [-1, 0, -1e9] * 10}
+    with pytest.raises(ValueError, match="count as rounding"):
+        bp.analyze(bp.read_episodes(costs, horizon=1))
 
 
 def test_a_penalty_does_not_hide_a_wrong_known_reward():

@@ -230,9 +230,9 @@ def test_a_short_horizon_drops_nothing_and_other_columns_are_named():
 
 def test_a_large_problem_is_read_without_dense_counts():
     states = np.arange(40_000)
-    statistics = bp.read_episodes(
-        {"state": states, "action": states % 5, "reward": 0 * states, "step": 0 * states}, horizon=1
-    )
+    log = {"state": states, "action": states % 5, "reward": 0 * states, "step": 0 * states}
+    with pytest.warns(UserWarning, match="in one episode alone"):
+        statistics = bp.read_episodes(log, horizon=1)
     assert statistics.visits.sum() == 40_000 and "transition_counts" not in vars(statistics)
 
 

@@ -124,6 +124,9 @@ def reproduce(
     require_memory(1e5 * seeds, f"Recording {seeds:,} seeds", "Use fewer seeds.")
     experiments = {name: _Experiment.of(name, quick, seeds) for name in names}
     paths = {} if folder is None else {name: result_path(folder, name) for name in names}
+    if folder is not None:
+        # A mistyped path is refused, and not made.
+        Path(folder).mkdir(exist_ok=True)
     with holding(folder):
         results = {name: experiments[name].read(path) for name, path in paths.items() if path.exists()}
         missing = [name for name in names if name not in results]

@@ -270,8 +270,11 @@ def analyze(
 
 def _require_resolvable(statistics: Statistics, tolerance: float) -> None:
     """The model rounds in proportion to the rewards' range, which one huge penalty may set."""
-    best = statistics.reward_means.max(-1, where=statistics.visits > 0, initial=-np.inf)
-    if 0 < (largest := np.abs(best).max(where=best > -np.inf, initial=0)) < 10 * tolerance:
+    means, visits, squares = statistics.reward_means, statistics.visits, statistics.reward_squares
+    sizes = np.abs(means) if squares is None else np.sqrt(squares / np.maximum(visits, 1))
+    best = np.where(visits > 0, means, -np.inf).argmax(-1, keepdims=True)
+    lost = sizes < 10 * tolerance
+    if np.take_along_axis(lost, best, -1).all() and (largest := sizes.max(where=lost, initial=0)):
         raise ValueError(
             f"The rewards' range is so wide that differences below {tolerance:.2g} count as rounding, and the best "
             f"actions' rewards are at most {largest:.2g} in size. If a huge penalty marks forbidden actions, replace "
