@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral, Real
+from typing import Any
 
 import psutil
 
@@ -28,10 +29,21 @@ def error_chance(name: str, value: object) -> float:
     return chance
 
 
+def memory_limit() -> float:
+    """Half of the machine's memory, in bytes."""
+    return psutil.virtual_memory().total / 2
+
+
+def require_program_memory(program: Any, what: str, remedy: str, threads: int = 1) -> None:
+    """Refuse compiled code by the sizes that the compiler has given to its arrays, if so many threads are to run it."""
+    sizes = program.memory_analysis()
+    own = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+    require_memory(sizes.argument_size_in_bytes - sizes.alias_size_in_bytes + threads * own, what, remedy)
+
+
 def require_memory(size: float, what: str, remedy: str) -> None:
-    """Refuse a job of `size` bytes before it starts, if it needs more than half of the machine's memory."""
-    limit = psutil.virtual_memory().total / 2
-    if size > limit:
+    """Refuse a job of `size` bytes before it starts, if it needs more than the limit."""
+    if size > (limit := memory_limit()):
         raise ValueError(
             f"{what} would need about {size / 1e9:,.1f} GB of memory, and the limit is "
             f"{limit / 1e9:,.1f} GB (half of this machine's). {remedy}"

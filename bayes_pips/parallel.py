@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed, wait
+from contextlib import nullcontext
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -40,9 +41,15 @@ def progress_bar(total: int | None, unit: str, progress: bool, done: int = 0) ->
     )
 
 
-def run_on_threads(work: Callable[[Job, Advance], None], jobs: Sequence[Job], bar: tqdm, workers: int | None) -> None:
+def run_on_threads(
+    work: Callable[[Job, Advance], None],
+    jobs: Sequence[Job],
+    bar: tqdm,
+    workers: int | None,
+    pool: ThreadPoolExecutor | None = None,
+) -> None:
     """Run `work` on each job. An error or Ctrl-C stops the others at their next report, and waits for that."""
-    stop, lock = threading.Event(), threading.Lock()
+    stop, lock, futures = threading.Event(), threading.Lock(), []
 
     def advance(amount: int) -> None:
         with lock:
@@ -50,13 +57,15 @@ def run_on_threads(work: Callable[[Job, Advance], None], jobs: Sequence[Job], ba
         if stop.is_set():
             raise CancelledError
 
-    pool = ThreadPoolExecutor(core_count(workers))
-    try:
-        for future in as_completed([pool.submit(in_float64(work), job, advance) for job in jobs]):
-            future.result()
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
+    with nullcontext(pool) if pool else ThreadPoolExecutor(core_count(workers)) as threads:
+        try:
+            for job in jobs:
+                futures.append(threads.submit(in_float64(work), job, advance))
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            stop.set()
+            wait([future for future in futures if not future.cancel()])
 
 
 def run_jobs(

@@ -1,4 +1,4 @@
-"""Episodes per CPU second of PSRL and UCBVI, here and in rlberry 0.5.0, after compilation.
+"""Episodes per CPU second of PSRL and UCBVI, here and in rlberry 0.5.0, after compilation and with the default checkpoints.
 
 rlberry needs an environment of its own:
 
@@ -29,15 +29,15 @@ started = time.process_time()
 agent.fit(episodes)
 print(episodes / (time.process_time() - started))
 """
-RANDOM = "Random, S = 30, A = 5, H = 20"
-EPISODES = {"PSRL": {"RiverSwim": 10_000, RANDOM: 300}, "UCBVI": {"RiverSwim": 10_000, RANDOM: 2_000}}
+# The states, actions and horizon of a random MDP, and the episodes of each run on it.
+EPISODES = {"PSRL": {(7, 2, 12): 2_000, (26, 6, 18): 200}, "UCBVI": {(7, 2, 12): 2_000, (26, 6, 18): 500}}
 
 
 def ours(name, mdp, episodes, seeds):
     agent = getattr(bp.agents, name)()
     bp.simulate(mdp, agent, episodes=20, seeds=1, progress=False)
     started = time.process_time()
-    bp.simulate(mdp, agent, episodes=episodes, seeds=seeds, checkpoints=1, progress=False)
+    bp.simulate(mdp, agent, episodes=episodes, seeds=seeds, progress=False)
     return episodes * seeds / (time.process_time() - started)
 
 
@@ -49,11 +49,11 @@ def theirs(python, name, mdp, episodes):
 
 def compare(python, agents=tuple(EPISODES)):
     """Yields a dict for each agent and MDP. `python` is the interpreter that has rlberry."""
-    mdps = {"RiverSwim": bp.environments.river_swim(), RANDOM: bp.environments.random(30, 5, 20, stationary=True)}
     for name in agents:
-        for title, episodes in EPISODES[name].items():
-            peer = theirs(python, name, mdps[title], episodes)
-            many, one = (ours(name, mdps[title], episodes, seeds) for seeds in (64, 1))
+        for sizes, episodes in EPISODES[name].items():
+            mdp, title = bp.environments.random(*sizes, stationary=True), "S = {}, A = {}, H = {}".format(*sizes)
+            peer = theirs(python, name, mdp, episodes)
+            many, one = (ours(name, mdp, episodes, seeds) for seeds in (64, 1))
             speeds = {"rlberry": peer, "many_seeds": many, "one_seed": one}
             yield {"agent": name, "mdp": title, **speeds, "many_ratio": many / peer, "one_ratio": one / peer}
 

@@ -11,9 +11,13 @@ def with_random_actions(mdp: bp.MDP, share: float) -> np.ndarray:
     return (1 - share) * np.eye(mdp.actions)[bp.solve(mdp).policy] + share / mdp.actions
 
 
+def padded_outcomes(mdp):
+    return mdp.outcomes.of(mdp.outcomes.shape, mdp.outcomes.listed(), blocks=False)
+
+
 def simulate_log(mdp: bp.MDP, behaviour: np.ndarray, episodes: int, seed: int) -> pd.DataFrame:
     """One row for each step, in the MDP's indices. `behaviour` is `([stage,] state, action)` probabilities."""
-    generator, outcomes, stages = np.random.default_rng(seed), mdp.outcomes, []
+    generator, outcomes, stages = np.random.default_rng(seed), padded_outcomes(mdp), []
     behaviour = np.broadcast_to(behaviour, (mdp.horizon, mdp.states, mdp.actions))
 
     def pick(rows: np.ndarray) -> np.ndarray:
@@ -25,7 +29,7 @@ def simulate_log(mdp: bp.MDP, behaviour: np.ndarray, episodes: int, seed: int) -
         action = pick(behaviour[step, state])
         cell = (min(step, len(outcomes.reward) - 1), state, action)
         outcome = (*cell, pick(outcomes.probability[cell]))
-        next_state, terminated = outcomes.next_state[outcome], outcomes.terminated[outcome]
+        next_state, terminated = outcomes.layout.successors[outcome], outcomes.terminated[outcome]
         reward = outcomes.reward[outcome] + mdp.reward_std * generator.standard_normal(len(state))
         columns = {"episode": episode, "step": step, "state": state, "action": action, "reward": reward}
         ends = {"terminated": terminated, "truncated": step == mdp.horizon - 1}
@@ -36,7 +40,8 @@ def simulate_log(mdp: bp.MDP, behaviour: np.ndarray, episodes: int, seed: int) -
 
 def behaviour_value(mdp: bp.MDP, behaviour: np.ndarray) -> float:
     """The true value of action probabilities."""
-    outcomes, values = mdp.outcomes, np.zeros(mdp.states)
+    (layout, *columns), values = padded_outcomes(mdp), np.zeros(mdp.states)
+    outcomes = (layout.successors, *columns)
     for step in reversed(range(mdp.horizon)):
         next_state, probability, reward, terminated = (part[min(step, len(part) - 1)] for part in outcomes)
         q = (probability * (reward + values[next_state] * ~terminated)).sum(-1)

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import bayes_pips as bp
-from bayes_pips.experiments.progress import Progress, Setup, World
+from bayes_pips.experiments.loop import EpisodicSetup
 from bayes_pips.precision import in_float64
 
 
@@ -28,11 +28,12 @@ def peak(sizes: tuple[int, int, int], agent: str, episodes: int, seeds: int) -> 
 @in_float64
 def overhead(episodes: int = 5000, seeds: int = 32) -> None:
     mdp, agent = bp.environments.river_swim(), bp.agents.PSRL()
-    setup, options = Setup(World(mdp), agent), {"episodes": episodes, "seeds": seeds, "progress": False}
-    setup.run(0, Progress()).play_until(1, int)
+    setup = EpisodicSetup(mdp, agent, blocks=True, threads=1)
+    options = {"episodes": episodes, "seeds": seeds, "progress": False}
+    setup.new_run(0).play_until(1, int)
     with tempfile.TemporaryDirectory() as folder:
         ways = {
-            "the bare loop": lambda: [setup.run(seed, Progress()).play_until(episodes, int) for seed in range(seeds)],
+            "the bare loop": lambda: [setup.new_run(seed).play_until(episodes, int) for seed in range(seeds)],
             "simulate": lambda: bp.simulate(mdp, agent, **options),
             "simulate with a folder": lambda: bp.simulate(mdp, agent, folder=folder, **options),
             "sweep with a folder": lambda: bp.sweep(mdp, agent, folder=folder, **options),

@@ -7,7 +7,8 @@ COLUMNS = ("episode", "step", "state", "action", "reward", "next_state", "termin
 
 def step(mdp, stage, state, action, generator):
     """The next state, the reward and whether the episode ends."""
-    next_state, probability, reward, ends = (column[stage % len(column), state, action] for column in mdp.outcomes)
+    columns = (mdp.outcomes.layout.successors, *mdp.outcomes[1:])
+    next_state, probability, reward, ends = (column[stage % len(column), state, action] for column in columns)
     slot = min(probability.cumsum().searchsorted(generator.random(), "right"), np.flatnonzero(probability)[-1])
     return int(next_state[slot]), float(reward[slot] + mdp.reward_std * generator.normal()), bool(ends[slot])
 

@@ -10,6 +10,7 @@ from scipy.optimize import linprog
 import bayes_pips as bp
 from bayes_pips.agents.continuing_psrl import best_policy
 from bayes_pips.agents.ucrl2 import ConfidenceSet, extended_value_iteration, inner_maximum
+from bayes_pips.mdp.layout import Layout
 from bayes_pips.mdp.planning import Parameters, Structure
 from bayes_pips.precision import in_float64
 
@@ -176,7 +177,7 @@ def test_a_draw_is_planned_with_its_restarts_payoffs_and_available_actions():
         successors, chances = generator.integers(STATES, size=shape), generator.dirichlet([1, 1], shape[:-1])
         goes_on, payoffs = generator.choice([0, 0.5, 1], shape), generator.normal(size=shape)
         available = np.arange(ACTIONS) != generator.integers(2 * ACTIONS, size=(1, STATES, 1))
-        structure, draw = Structure(initial, available, successors, goes_on, payoffs), np.zeros(shape[:-1])
+        structure, draw = Structure(initial, available, Layout(successors), goes_on, payoffs), np.zeros(shape[:-1])
         policy, _ = plan(structure, Parameters(chances, draw), available[0].argmax(-1).astype(np.int32))
         arrivals = goes_on[..., None] * np.eye(STATES)[successors] + (1 - goes_on[..., None]) * initial
         rows, rewards = (chances[..., None] * arrivals).sum(-2)[0], (chances * payoffs).sum(-1)[0]

@@ -11,8 +11,8 @@ import xarray as xr
 
 import bayes_pips as bp
 from bayes_pips.diagnostics import contraction as curves
-from bayes_pips.experiments import progress, rounds
-from bayes_pips.experiments.loop import Run
+from bayes_pips.experiments import runner, runs
+from bayes_pips.experiments.loop import EpisodicRun
 from bayes_pips.experiments.recipes import differences, rebuilt, recipe
 from bayes_pips.io.archives import read_archive, write_archive
 from tests.interruptions import press_ctrl_c, watch_episodes
@@ -86,7 +86,7 @@ def test_ctrl_c_keeps_the_estimates_made(whole, monkeypatch):
 
 
 def test_runs_too_large_to_advance_together_keep_their_finished_seeds(whole, monkeypatch):
-    monkeypatch.setattr(rounds, "_COHORT_BYTES", 1)
+    monkeypatch.setattr(runner, "_COHORT_BYTES", 1)
     xr.testing.assert_identical(simulate(workers=1), whole)
     played = watch_episodes(monkeypatch)
     press_ctrl_c(monkeypatch, after=50, when=lambda run: sum(played) > 800)
@@ -95,18 +95,20 @@ def test_runs_too_large_to_advance_together_keep_their_finished_seeds(whole, mon
 
 
 def test_a_run_that_dies_goes_on_from_its_last_save(whole, tmp_path, monkeypatch):
-    play_until, folder = Run.play_until, tmp_path / "runs"
+    play_until, folder = EpisodicRun.play_until, tmp_path / "runs"
 
     def copy_midway(run, episodes, advance):
         if run.episodes >= 200 and not (tmp_path / "copy").exists():
             shutil.copytree(folder, tmp_path / "copy")
+            before.append(sum(played))
         play_until(run, episodes, advance)
 
-    monkeypatch.setattr(Run, "play_until", copy_midway)
+    monkeypatch.setattr(EpisodicRun, "play_until", copy_midway)
+    played, before = watch_episodes(monkeypatch), []
     simulate(folder=folder, save_every=0, workers=1)
-    played = watch_episodes(monkeypatch)
+    played.clear()
     xr.testing.assert_identical(simulate(folder=tmp_path / "copy"), whole)
-    assert sum(played) == 4 * 200
+    assert sum(played) == 4 * 400 - before[0] and before[0] >= 200 + 3 * 30
 
 
 @pytest.mark.parametrize(
@@ -163,7 +165,7 @@ def test_damaged_newer_and_foreign_checkpoints_are_named(tmp_path, monkeypatch):
     simulate(**options)
     (file,) = tmp_path.iterdir()
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="and by version 9"):
-        patch.setattr(progress, "current_release", lambda: "version 9")
+        patch.setattr(runs, "current_release", lambda: "version 9")
         simulate(episodes=410, **options)
     header, arrays = read_archive(file, "checkpoint")
     write_archive(file, "checkpoint", header, arrays | {"state/agent.extra": np.zeros(1)})

@@ -199,7 +199,7 @@ def test_likelihood_std_covers_noise_and_the_spread_of_outcomes(rewards, noise, 
         lambda: bp.environments.random(10**6, 10, 100),
         lambda: bp.MDP([[[1]]], [[0]], horizon=10**13),
         lambda: bp.MDP(np.broadcast_to(1e-6, (10**6, 2, 10**6)), 0, horizon=1),
-        lambda: bp.MDP([sparse.eye_array(10**6)] * 2, 0, horizon=1),
+        lambda: bp.MDP([sparse.eye_array(10**6)] * 2, np.zeros((10**6, 2)), horizon=1).transitions,
         lambda: bp.MDP(np.full((1000, 1, 1000), 1e-3), np.broadcast_to(0.0, (10**4, 1000, 1)), horizon=10**4),
     ],
 )

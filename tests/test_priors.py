@@ -171,7 +171,7 @@ def test_gallery_contract(path):
     truth = before.sample_prior(1).posterior.isel(chain=0, draw=0)
     mdp = bp.MDP(truth["transitions"].to_numpy(), truth["rewards"].to_numpy(), reward_range=(0, 1))
     counts, means = generator.multinomial(400, mdp.transitions), generator.normal(mdp.rewards, 0.025)
-    draws = replace(before, statistics=bp.Statistics.from_counts(counts, means)).sample(400).posterior
+    draws = replace(before, data=bp.Statistics.from_counts(counts, means)).sample(400).posterior
     assert before.method != "conjugate" and not draws.attrs["doubt"]
     for name in ("transitions", "rewards"):
         spread = draws[name].std(("chain", "draw"))
@@ -202,6 +202,5 @@ def test_a_sampled_prior_drives_the_agents_and_the_curve(tmp_path, monkeypatch):
     assert found["reliable"] and abs(found["log_prob"] - flat["log_prob"]) < 0.7
 
     bp.save(one, tmp_path / "runs.nc")
-    monkeypatch.setattr("bayes_pips.experiments.records._LIVE_MODELS", {})
     with pytest.raises(ValueError, match="Pass it again"):
         bp.contraction(bp.load(tmp_path / "runs.nc"))

@@ -59,7 +59,7 @@ def test_other_ways_to_save_a_table_give_the_same_mdp(read, text):
     mdp, clean = read(text), read(CLEAN)
     assert value(mdp) == VALUE
     assert (mdp.labels.states, mdp.labels.actions) == ((0, 1), (0, 1))
-    np.testing.assert_equal(tuple(mdp.outcomes), tuple(clean.outcomes))
+    np.testing.assert_equal(tuple(mdp.outcomes.listed()), tuple(clean.outcomes.listed()))
 
 
 def test_a_data_frame_is_a_table():

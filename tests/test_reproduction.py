@@ -92,6 +92,7 @@ def test_the_draws_to_find_an_alternative_match_numpy_rejection():
     visits[0, 0], visits[1, 1:] = 400, 60
     counts, policy = np.round(visits[..., None] * moca.transitions), np.zeros((2, 9), np.int32)
     tables = {"transition_counts": counts, "reward_means": moca.rewards * (visits > 0), "policy": policy}
+    tables["reward_squares"] = visits * (moca.rewards**2 + moca.reward_std**2)
     runs = xr.Dataset({name: ([*moca.problem.coords][: table.ndim], table) for name, table in tables.items()})
     runs = runs.expand_dims(agent=["any"], seed=range(8), episode=[4095]).assign(mdp_variables(moca))
     cost = resampling_cost(runs.assign_coords(moca.problem.coords))

@@ -13,11 +13,9 @@ from scipy.stats import binom
 
 import bayes_pips as bp
 from bayes_pips.agents.stopping import Verdict
-from bayes_pips.experiments.loop import Run, keys_of
+from bayes_pips.experiments.loop import EpisodicSetup, keys_of
 from bayes_pips.experiments.studies import stepping, told
 from bayes_pips.experiments.studies.margins import start_bounds
-from bayes_pips.inference.model import read_model
-from bayes_pips.inference.online import starting_knowledge
 from bayes_pips.io.receipts import Content
 from bayes_pips.io.steps import read_steps
 from bayes_pips.mdp.rollout import Simulator, rollout
@@ -82,8 +80,7 @@ def test_a_study_and_the_compiled_loop_reach_the_same_state(agent):
         study.tell(
             {"step": [0, 1, 2], "state": states, "action": actions, "reward": rewards, "next_state": next_states}
         )
-    knowledge = starting_knowledge(read_model(None, DENSE.problem), DENSE.likelihood_std)
-    run = Run(study.certifier.agent, knowledge, simulator, 5)
+    run = EpisodicSetup(DENSE, study.certifier.agent, blocks=True, threads=1).new_run(5)
     run.play_until(300, lambda _: None)
     jax.tree.map(np.testing.assert_array_equal, study._standing.current, (run.state, run.knowledge))
     np.testing.assert_array_equal(study.recommend(), run.policy)

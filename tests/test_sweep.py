@@ -3,6 +3,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import jax.numpy as jnp
@@ -12,8 +14,9 @@ import xarray as xr
 from distributed import Client, LocalCluster
 
 import bayes_pips as bp
+from bayes_pips.experiments.continuing_loop import ContinuingRun
 from bayes_pips.experiments.folders import RunFolder
-from bayes_pips.experiments.loop import Run
+from bayes_pips.experiments.loop import EpisodicRun
 from tests.interruptions import press_ctrl_c, watch_episodes
 from tests.oracles import instance
 
@@ -69,8 +72,8 @@ def test_the_results_are_saved_and_feed_contraction(whole, tmp_path):
     assert (curve["log_prob"] <= 0).all()
 
 
-def test_a_failed_sweep_has_saved_each_finished_job_and_does_only_the_rest(whole, tmp_path, monkeypatch):
-    play_until = Run.play_until
+def test_a_failed_sweep_has_saved_every_episode_and_does_only_the_rest(whole, tmp_path, monkeypatch):
+    play_until, played = EpisodicRun.play_until, watch_episodes(monkeypatch)
 
     def fail_after_five(run, episodes, advance):
         if len(list(tmp_path.glob("*/*.npz"))) == 5:
@@ -78,26 +81,27 @@ def test_a_failed_sweep_has_saved_each_finished_job_and_does_only_the_rest(whole
         play_until(run, episodes, advance)
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool, pytest.raises(MemoryError):
-        patch.setattr(Run, "play_until", fail_after_five)
+        patch.setattr(EpisodicRun, "play_until", fail_after_five)
         sweep(folder=tmp_path, executor=pool)
-    played = watch_episodes(monkeypatch)
     for _ in range(2):
         assert_same(sweep(folder=tmp_path), whole)
-        assert sum(played) == (24 - 5) * 300
+        assert sum(played) == 24 * 300
     with pytest.raises(ValueError, match=r"On the MDP 'dense'.*'PSRL, firm'.*prior.concentration has other values"):
         sweep(folder=tmp_path, priors={"firm": bp.priors.paper(3)})
 
 
-def test_ctrl_c_gives_the_finished_seeds_and_saves_the_runs_under_way(whole, tmp_path, monkeypatch):
+def test_ctrl_c_keeps_every_run_level_and_saves_it(whole, tmp_path, monkeypatch):
     played = watch_episodes(monkeypatch)
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="only 1 seeds of 'dense'"):
-        press_ctrl_c(patch, after=50, when=lambda run: sum(played) > 8 * 300)
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=r"3 seeds, up to episode \d+ of 'dense'"):
+        press_ctrl_c(patch, after=110)
         with ThreadPoolExecutor(1) as pool:
             kept = sweep(folder=tmp_path, executor=pool)
-    assert kept["dense"].attrs["interrupted"] and 8 * 300 < sum(played) < 9 * 300
-    xr.testing.assert_equal(kept["dense"], whole["dense"].isel(seed=[0]))
+    reached = kept["dense"]["episode"][-1].item()
+    assert kept["dense"].attrs["interrupted"] and 110 <= reached < 300 and sum(played) == 24 * reached
+    xr.testing.assert_equal(kept["dense"], sweep(episodes=reached)["dense"])
+    played.clear()
     assert_same(sweep(folder=tmp_path), whole)
-    assert sum(played) == 24 * 300
+    assert sum(played) == 24 * (300 - reached)
 
 
 @pytest.fixture
@@ -127,6 +131,54 @@ def test_dask_workers_give_the_same_runs_even_if_one_is_lost(whole, dask, tmp_pa
     found = sweep(agents=AGENTS["PSRL"], folder=tmp_path, executor=client, save_every=0)
     assert_same(found, {name: runs.isel(agent=[0, 1]) for name, runs in whole.items()})
     assert len(client.nthreads()) == 1
+    xr.testing.assert_identical(regret(executor=client), regret())
+    xr.testing.assert_identical(identify(executor=client), identify())
+
+
+def regret(agents=(bp.agents.UCRL2(), bp.agents.PSRL()), **options):
+    sizes = {"steps": 6000, "seeds": 2, "checkpoints": [500, 3000], "progress": False}
+    return bp.regret(bp.environments.river_swim(), agents, **(sizes | options))
+
+
+def identify(**options):
+    mdp = bp.MDP([[[1.0], [1.0]]], [[0.3, 0.7]], horizon=1, reward_std=0.5)
+    settings = {"delta": 0.01, "agent": AGENTS["Uniform"], "stopping": bp.agents.ProvedStopping(), "seeds": 2}
+    return bp.identify(mdp, progress=False, **(settings | options))
+
+
+def test_an_identification_goes_on_from_its_folder(tmp_path, monkeypatch):
+    direct, early = identify(), identify(max_episodes=37, folder=tmp_path)
+    assert direct["stopped"].all() and not early["stopped"].any()
+    played = watch_episodes(monkeypatch)
+    for _ in range(2):
+        xr.testing.assert_identical(identify(folder=tmp_path), direct)
+        assert sum(played) == (direct["episodes"] - 37).sum()
+    with pytest.raises(ValueError, match="delta was 0.01 and is now 0.1"):
+        identify(folder=tmp_path, delta=0.1)
+    with pytest.raises(ValueError, match="passed episode 37"):
+        identify(folder=tmp_path, max_episodes=37)
+    with pytest.raises(ValueError, match="holds a checkpoint of identify"):
+        regret(folder=tmp_path)
+
+
+def test_regret_goes_on_from_its_folder_and_survives_ctrl_c(tmp_path, monkeypatch):
+    direct, play_through, once = regret(), ContinuingRun._play_through, threading.Lock()
+
+    def interrupted(run, stops):
+        if run.episodes and once.acquire(blocking=False):
+            time.sleep(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+        return play_through(run, stops.clip(max=max(run.episodes + 700, 500)))
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="only 2 seeds, up to step"):
+        patch.setattr(ContinuingRun, "_play_through", interrupted)
+        kept = regret(folder=tmp_path, workers=1)
+    assert kept.attrs.pop("interrupted") and 500 < (reached := kept["step"][-1].item()) < 3000
+    xr.testing.assert_identical(kept, regret(steps=reached, checkpoints=[500]))
+    xr.testing.assert_identical(regret(folder=tmp_path), direct)
+    with pytest.raises(ValueError, match="agent.delta was 0.05 and is now 0.5"):
+        regret([bp.agents.UCRL2(delta=0.5)], folder=tmp_path)
 
 
 def test_a_process_pool_runs_a_local_class_and_its_loss_does_not_stop_the_sweep(tmp_path, monkeypatch):

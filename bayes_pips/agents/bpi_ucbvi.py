@@ -35,7 +35,7 @@ def value_bounds(
     confidence = jnp.log(3.0 * structure.available.size) - jnp.log(delta)
     # The rewards' intervals spend half of the δ that they are given, so a third of this one.
     sets = ConfidenceSets.of(knowledge, reward_std, 2 * delta / 3)
-    visits, outcomes = by_cell(jnp.maximum(knowledge.row_visits, 1)), by_cell(sets.possible.sum(-1))
+    visits, outcomes = by_cell(jnp.maximum(knowledge.row_visits, 1)), by_cell(knowledge.layout.total(sets.possible))
     growth = jnp.log(8 * jnp.e * (visits + 1))
     # β*/n and β/n. A row with one possible outcome is known.
     scalar_rate, row_rate = ((outcomes > 1) * (confidence + terms * growth) / visits for terms in (1, outcomes))

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.inference.knowledge import Knowledge
@@ -18,6 +18,20 @@ class Plan(NamedTuple):
 
     weights: ActionWeights
     converged: Bool[Array, ""] | bool = True
+
+
+class RunState(NamedTuple):
+    """A run after `steps` steps. Its episode ends at `deadline`, or when a pair's visits reach its `limits`."""
+
+    knowledge: Knowledge
+    state: Int[Array, ""]
+    steps: Int[Array, ""]
+    weights: ActionWeights
+    limits: Float[Array, "state action"]
+    began: Int[Array, ""]
+    deadline: Float[Array, ""]
+    episodes: Int[Array, ""]
+    unconverged: Int[Array, ""]
 
 
 class ContinuingAgent(Agent):

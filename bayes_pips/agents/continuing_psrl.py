@@ -50,10 +50,7 @@ def _with_restarts(
         rewards = rewards + (rows * structure.payoffs[0]).sum(-1)
     moves = rows if structure.continuation is None else rows * structure.continuation[0]
     restarts = (rows - moves).sum(-1, keepdims=True) * structure.initial
-    if structure.successors is None:
-        return restarts + moves, rewards
-    state, action, _ = jnp.indices(rows.shape, sparse=True)
-    return restarts.at[state, action, structure.successors[0]].add(moves), rewards
+    return restarts + structure.layout.by_next_state(moves[None], len(rows))[0], rewards
 
 
 class ContinuingPSRL(ContinuingAgent):

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from bayes_pips.agents.optimism import Bonus, Clip, optimistic_backup
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.mdp.planning import Structure, Values, at_stage, mean_and_variance, outcome_values
+from bayes_pips.mdp.layout import DENSE, Layout
+from bayes_pips.mdp.planning import Structure, Values, at_stage, outcome_values
 from bayes_pips.mdp.rollout import Episode
 
 # Unrolling up to this many stages, of up to this many probabilities, saves a third of the time. Beyond, it loses.
@@ -36,7 +37,7 @@ class Limits(NamedTuple):
         low, high = _extremes(knowledge.reward_low, knowledge.reward_low + knowledge.reward_width, available)
         least, most = jnp.zeros(2)
         if structure.payoffs is not None:
-            possible = available[..., None] & (knowledge.concentration > 0)
+            possible = knowledge.layout.spread(available) & (knowledge.concentration > 0)
             least, most = _extremes(structure.payoffs, structure.payoffs, possible)
         # The steps after an episode's end pay 0.
         ends = (structure.continuation is not None) | ~available.any(-1).all()
@@ -79,10 +80,12 @@ class Frequencies(NamedTuple):
     def of(cls, knowledge: Knowledge, *, rough: bool = False) -> "Frequencies":
         """`rough` allows single precision, which is quicker and rounds far below a bonus."""
         precision = jnp.float32 if rough and knowledge.structure.payoffs is None else float
-        rows = _normalised(knowledge.row_counts, knowledge.concentration).astype(precision)
+        rows = _normalised(knowledge.row_counts, knowledge.concentration, knowledge.layout).astype(precision)
         return cls(rows.reshape(len(rows), -1, rows.shape[-1]).swapaxes(1, 2), Limits.of(knowledge))
 
     def after(self, knowledge: Knowledge, played: Episode) -> "Frequencies":
+        if knowledge.layout.owners is not None:
+            return self.of(knowledge, rough=self.rows.dtype == jnp.float32)
         counts, cell = jnp.asarray(knowledge.tally.counts), (played.states, played.actions)
         stages = jnp.arange(len(counts))
         tables = jnp.minimum(stages, len(self.rows) - 1)
@@ -94,7 +97,11 @@ class Frequencies(NamedTuple):
         """The mean and the variance of the value of each cell's outcome."""
         rows = at_stage(self.rows, stage)
         ahead = outcome_values(structure, stage, next_values).astype(rows.dtype)
-        return mean_and_variance(rows, ahead.reshape(-1, len(rows)).T, 0)
+        if structure.layout.owners is not None:
+            return tuple(map(jnp.ravel, structure.layout.moments(rows.T[:, None], ahead)))  # type: ignore[return-value]
+        ahead = ahead.reshape(-1, len(rows)).T
+        mean = (rows * ahead).sum(0)
+        return mean, (rows * (ahead - mean) ** 2).sum(0)
 
     def plan(self, knowledge: Knowledge, rewards: Array, bonus: Bonus, clip: Clip) -> Values:
         """The values of `optimistic_backup`. Q is not clipped, so that a limit does not make actions tie."""
@@ -119,9 +126,9 @@ class Frequencies(NamedTuple):
         return Values(q + offsets[..., None], v + offsets)
 
 
-def _normalised(counts: Array, concentration: Array) -> Array:
-    weights = jnp.where(counts.sum(-1, keepdims=True) > 0, counts, concentration > 0)
-    return weights / weights.sum(-1, keepdims=True)
+def _normalised(counts: Array, concentration: Array, layout: Layout = DENSE) -> Array:
+    weights = jnp.where(layout.spread(layout.total(counts) > 0), counts, concentration > 0)
+    return weights / layout.spread(layout.total(weights))
 
 
 def sweep(backup: Callable[[Array, Any], tuple[Any, Any]], horizon: int, last: Any, unroll: bool = False) -> Any:

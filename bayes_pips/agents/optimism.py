@@ -15,7 +15,6 @@ from bayes_pips.mdp.planning import (
     at_stage,
     backward,
     best_value,
-    mean_and_variance,
     outcome_values,
 )
 
@@ -82,7 +81,9 @@ def optimistic_values(
     """The clipped Q and V of `optimistic_backup` in a model."""
 
     def moments(stage: Array, next_values: Array) -> tuple[Array, Array]:
-        return mean_and_variance(at_stage(model.transitions, stage), outcome_values(structure, stage, next_values), -1)
+        return structure.layout.moments(
+            at_stage(model.transitions, stage), outcome_values(structure, stage, next_values)
+        )
 
     q, v = backward(structure, optimistic_backup(structure, moments, model.rewards, visits, bonus, clip, policy), float)
     return Values(jax.vmap(clip)(jnp.arange(len(q)), q), v)

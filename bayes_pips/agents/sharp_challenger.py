@@ -11,7 +11,6 @@ from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.gaps import Cells, Knowns, gap_information
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.mdp.planning import mean_and_variance
 
 # The tempering adapts until this share of draws is in Alt.
 _HIT_RATE, _ADAPTATION = 0.35, 0.1
@@ -40,7 +39,9 @@ class SharpChallenger(Challenger):
         if event.exact:
             return jnp.zeros(())
         return _Rivals(
-            jnp.ones(()), jnp.zeros(knowledge.concentration.shape[:3]), jnp.zeros(knowledge.reward_low.shape)
+            jnp.ones(()),
+            jnp.zeros((len(knowledge.concentration), *knowledge.reward_low.shape[1:])),
+            jnp.zeros(knowledge.reward_low.shape),
         )
 
     def reward(self, state: Any, now: Round, key: PRNGKeyArray) -> tuple[Cells, Any, Tries]:
@@ -68,7 +69,7 @@ def _with_new_rival(
     start: Any = (known.mean, False, rivals.depth, 0)
     draw, _, depth, draws = jax.lax.while_loop(lambda carry: ~carry[1] & (carry[3] < _MAX_DRAWS), attempt, start)
     gradient = event.linearise(draw)[1]
-    rows = mean_and_variance(draw.transitions, gradient.transitions, -1)[1]
+    rows = belief.layout.moments(draw.transitions, gradient.transitions)[1]
     rewards = known.reward_noise * gradient.rewards**2
     variance = (rows / known.row_visits).sum() + (rewards / known.reward_visits).sum()
     share = jnp.where(variance > 0, _RENEWAL / variance, 0)

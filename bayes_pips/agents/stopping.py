@@ -60,7 +60,7 @@ class Question:
             return self
         cells, stages = self.model.cells, np.arange(self.model.problem.horizon)[:, None, None]
         informs = (stages < len(stages) - 1) | (len(cells.concentration) < len(stages))
-        both_learnt = informs & ((cells.concentration > 0).sum(-1) > 1) & (cells.reward_low < cells.reward_high)
+        both_learnt = informs & (cells.widths > 1) & (cells.reward_low < cells.reward_high)
         weights = 1 / (1 + self.correlation * both_learnt)
         return replace(self, knowledge=_weighted(self.knowledge, weights, weights), correlation=0.0)
 

@@ -71,7 +71,7 @@ class UCBVI(Agent):
 def _hoeffding(knowledge: Knowledge, limits: Limits, delta: float) -> tuple[Array, Bonus]:
     """Upper rewards, and a bonus that covers (p − p̂)V*. Each cell spends δ/(2SAH) on each."""
     confidence = jnp.log(2.0 * knowledge.structure.available.size) - jnp.log(delta)
-    uncertain = by_cell((knowledge.concentration > 0).sum(-1) > 1)
+    uncertain = by_cell(knowledge.layout.total(knowledge.concentration > 0) > 1)
 
     def bonus(stage: Array, variance: Array, visits: Array, next_values: Array) -> Array:
         # The radius holds for all counts at once. At one visit it is 2 or more, which an unvisited cell needs.

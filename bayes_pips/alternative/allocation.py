@@ -12,6 +12,7 @@ from scipy.optimize import linprog
 from bayes_pips.alternative.harmonic import harmonic_step
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.solution import visit_probabilities
+from bayes_pips.mdp.sparse import SparseTable, entries
 
 Allocation = Float[np.ndarray, "stage state action"]
 Cuts = Float[np.ndarray, "cut cell"]
@@ -92,14 +93,14 @@ def maximise(
 
 def _flow_constraints(mdp: MDP, cells: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
     """A·w = b says that the visits w to `cells` leave each (stage, state) as often as they enter it."""
-    horizon, outcomes = mdp.require_horizon(), mdp.outcomes
-    stage, state, action = np.unravel_index(cells, mdp.available.shape)
-    listed = (np.minimum(stage, len(outcomes.probability) - 1), state, action)
-    onward = outcomes.probability[listed] * ~outcomes.terminated[listed]
-    rows = np.c_[stage * mdp.states + state, (stage[:, None] + 1) * mdp.states + outcomes.next_state[listed]]
-    columns = np.broadcast_to(np.arange(len(cells))[:, None], rows.shape)
-    entries = (np.c_[np.ones(len(cells)), -onward].ravel(), (rows.ravel(), columns.ravel()))
-    flows = sparse.csr_array(entries, ((horizon + 1) * mdp.states, len(cells)))[: horizon * mdp.states]
+    horizon, (layout, probability, _, terminated) = mdp.require_horizon(), mdp.outcomes
+    onward = SparseTable.of(mdp.outcomes.shape, *layout.entries(probability * ~terminated))
+    (stage, state, action, next_state), chances = entries(onward, horizon)
+    every = np.arange(mdp.available.size)
+    rows = np.r_[every // mdp.actions, (stage + 1) * mdp.states + next_state]
+    columns = np.r_[every, np.ravel_multi_index((stage, state, action), mdp.available.shape)]
+    shape = ((horizon + 1) * mdp.states, len(every))
+    flows = sparse.csr_array((np.r_[np.ones(len(every)), -chances], (rows, columns)), shape)[: -mdp.states][:, cells]
     return flows, np.r_[mdp.initial, np.zeros((horizon - 1) * mdp.states)]
 
 

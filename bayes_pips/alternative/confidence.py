@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.mdp.layout import DENSE, Layout
 from bayes_pips.mdp.planning import Structure, Values, at_stage, backward, best_value, choices, outcome_values
 from bayes_pips.precision import compiled
 
@@ -23,20 +24,20 @@ def mean_radius(count: Array, confidence: Array) -> Array:
     return jnp.sqrt((count + 1) * (jnp.log1p(count) + 2 * confidence)) / count
 
 
-def greatest_mean(rows: Array, values: Array, possible: Array, radius: Array) -> Array:
+def greatest_mean(rows: Array, values: Array, possible: Array, radius: Array, layout: Layout = DENSE) -> Array:
     """max p·values over the p on the `possible` outcomes with KL(rows ‖ p) ≤ radius.
 
     By duality this is the least ν − exp(Σ rows·log(ν − values) − radius), and every ν ≥ max values bounds it.
     """
-    top = jnp.where(possible, values, -jnp.inf).max(-1)
-    behind = jnp.where(rows > 0, top[..., None] - values, 0)
-    scale = jnp.maximum(behind.max(-1), 1e-100)
+    top = layout.maximum(jnp.where(possible, values, -jnp.inf))
+    behind = jnp.where(rows > 0, layout.spread(top) - values, 0)
+    scale = jnp.maximum(layout.maximum(behind), 1e-100)
 
     def dual(log_excess: Array) -> tuple[Array, Array]:
         excess = scale * jnp.exp(log_excess)
-        ratios = behind / excess[..., None]
-        growth = (rows * jnp.log1p(ratios)).sum(-1) - radius
-        return top - excess * jnp.expm1(growth), jnp.exp(growth) * (rows / (1 + ratios)).sum(-1) < 1
+        ratios = behind / layout.spread(excess)
+        growth = layout.total(rows * jnp.log1p(ratios)) - radius
+        return top - excess * jnp.expm1(growth), jnp.exp(growth) * layout.total(rows / (1 + ratios)) < 1
 
     def bisect(step: Array, point: Array) -> Array:
         return point + jnp.where(dual(point)[1], -16.0, 16.0) * 0.5**step
@@ -57,7 +58,7 @@ class ConfidenceSets(NamedTuple):
     def of(cls, knowledge: Knowledge, reward_std: Any, delta: Any) -> "ConfidenceSets":
         confidence = jnp.log(2.0 * knowledge.structure.available.size) - jnp.log(delta)
         possible, visits = knowledge.concentration > 0, knowledge.row_visits
-        freedom = possible.sum(-1) - 1.0
+        freedom = knowledge.layout.total(possible) - 1.0
         radius = (confidence + freedom * (1 + jnp.log1p(visits / jnp.maximum(freedom, 1)))) / visits
         count, means = knowledge.reward_data()
         reach = reward_std * mean_radius(count, confidence)
@@ -68,7 +69,8 @@ class ConfidenceSets(NamedTuple):
     def ahead(self, structure: Structure, stage: Array, next_values: Array, sign: int = 1) -> Array:
         """The greatest expected value of each cell's outcome, or with `sign` −1 the least."""
         rows, possible, radius = (at_stage(part, stage) for part in self[:3])
-        return sign * greatest_mean(rows, sign * outcome_values(structure, stage, next_values), possible, radius)
+        values = sign * outcome_values(structure, stage, next_values)
+        return sign * greatest_mean(rows, values, possible, radius, structure.layout)
 
     def values(self, structure: Structure, allowed: Array, sign: int) -> Values:
         """Upper bounds on the optimal values over the `allowed` actions, or with `sign` −1 lower bounds."""

@@ -22,8 +22,8 @@ from bayes_pips.mdp.planning import (
     plan,
     pool_stages,
     reachable,
+    row_gradient,
     start_sources,
-    values_ahead,
 )
 
 # A lead smaller than this share of the returns being compared is rounding, not an advantage.
@@ -40,7 +40,7 @@ def _largest_reward(knowledge: Knowledge, own: Bool[Array, "stage state action"]
     size, gain = jnp.abs(low) + width, low + width
     size = jnp.where(visits > 0, jnp.minimum(size, jnp.abs(low + width * means) + knowledge.reward_std), size)
     if payoffs is not None:
-        size, gain = size + jnp.abs(payoffs).max(-1), gain + payoffs.max(-1)
+        size, gain = size + knowledge.layout.maximum(jnp.abs(payoffs)), gain + knowledge.layout.maximum(payoffs)
     return jnp.where(own, size, jnp.maximum(gain, 0)).max()
 
 
@@ -133,8 +133,8 @@ class Event:
             values = plan(structure, parameters, allowed)
             weights = choices(structure, greedy(values.q, allowed)) + change
             visits = occupancy(structure, parameters.transitions, weights, sources)
-            gradient = Parameters(visits[..., None] * values_ahead(structure, values.v), visits)
-            return values, jax.tree.map(lambda part, like: pool_stages(part, len(like)), gradient, parameters)
+            rows = row_gradient(structure, visits, values.v, len(parameters.transitions))
+            return values, Parameters(rows, pool_stages(visits, len(parameters.rewards)))
 
         if self.exact:
             deviation = self.leading_deviation(parameters) if deviation is None else deviation
@@ -153,8 +153,8 @@ class Event:
 
         def extreme(sign: int, rewards: Array, allowed: Array) -> Values:
             def backup(stage: Array, later: Array) -> tuple[Array, Array]:
-                ahead = best_value(sign * outcome_values(structure, stage, later), at_stage(support, stage))
-                q = at_stage(rewards, stage) + sign * ahead
+                ahead = jnp.where(at_stage(support, stage), sign * outcome_values(structure, stage, later), -jnp.inf)
+                q = at_stage(rewards, stage) + sign * structure.layout.maximum(ahead)
                 return q, best_value(q, at_stage(allowed, stage))
 
             return backward(structure, backup, float)

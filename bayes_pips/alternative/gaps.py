@@ -15,7 +15,6 @@ from bayes_pips.mdp.planning import (
     at_stage,
     choices,
     greedy,
-    mean_and_variance,
     plan,
     values_ahead,
 )
@@ -34,7 +33,7 @@ class Knowns(NamedTuple):
     @classmethod
     def of(cls, belief: Belief, reward_std: Any) -> "Knowns":
         mean = belief.assemble(belief.concentration, belief.rewards.rough_moments()[0])
-        totals, width = belief.concentration.sum(-1), belief.width
+        totals, width = belief.layout.total(belief.concentration), belief.width
         if belief.coin_stages:
             noise = (mean.rewards - belief.low) * (belief.low + width - mean.rewards)
             return cls(mean, totals[: -belief.coin_stages], totals[-belief.coin_stages :], noise)
@@ -45,16 +44,16 @@ class Knowns(NamedTuple):
 
 def _gaps(known: Knowns, event: Event, depth: Any) -> tuple[Cells, Callable[[Cells, Cells], Cells]]:
     """Each action's gap, and its variance as a function of the reciprocals of the row and reward visits."""
-    structure = event.structure
+    structure, layout = event.structure, event.structure.layout
     shape, rows = structure.available.shape, known.mean.transitions
     values = plan(structure, known.mean, event.followed)
     followed = 1.0 * choices(structure, greedy(values.q, event.followed))
     ahead = values_ahead(structure, values.v)
     # An outcome that was never seen has an exponential tail, which at this depth acts like extra variance.
-    sign = 1 - 2 * followed[..., None]
-    mean, variance = mean_and_variance(rows, ahead, -1)
-    centred = sign * (ahead - mean[..., None])
-    surprise = jnp.where(rows > 0, centred / (1 + rows * known.row_visits[..., None]) ** 0.5, 0).max(-1)
+    sign = layout.spread(1 - 2 * followed)
+    mean, variance = layout.moments(rows, ahead)
+    centred = sign * (ahead - layout.spread(mean))
+    surprise = layout.maximum(jnp.where(rows > 0, centred / (1 + rows * layout.spread(known.row_visits)) ** 0.5, 0))
     row_noise = variance + depth * surprise**2 / known.row_visits
     # Rewards that come with the transition are known, and are in the rows' noise.
     noises = (row_noise, known.reward_noise)[: 1 + (structure.payoffs is None)]
@@ -108,9 +107,7 @@ def _moves(structure: Structure, rows: Array) -> Float[Array, "#stage state acti
     """The chance of going on in each next state."""
     if structure.continuation is not None:
         rows = rows * structure.continuation
-    if structure.successors is None:
-        return rows
-    return (rows[..., None] * (structure.successors[..., None] == jnp.arange(len(structure.initial)))).sum(-2)
+    return structure.layout.by_next_state(rows, len(structure.initial))
 
 
 def _staged_variances(noise: Any, followed: Cells, own_moves: Array, changes: Array) -> Cells:

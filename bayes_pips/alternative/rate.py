@@ -22,13 +22,14 @@ from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior
-from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.knowledge import Knowledge, Tally
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.solution import evaluate, solve, visit_probabilities
+from bayes_pips.mdp.sparse import entries
 from bayes_pips.precision import compiled, in_float64
 
 # Alternatives are sought after enough imagined episodes to cost about this much, so the prior has no say.
@@ -96,9 +97,11 @@ def lower_bound(
 def setting_of(mdp: MDP, prior: ConjugatePrior, epsilon: float, policy: np.ndarray) -> str:
     """A digest of all that Γ_M depends on, so that a curve is never drawn against another setting's rate."""
     reach = solve(mdp).reachable
-    parts: Any = (mdp.transitions, mdp.rewards, mdp.initial, mdp.likelihood_std, epsilon, np.where(reach, policy, 0))
+    parts: Any = (mdp.rewards, mdp.initial, mdp.likelihood_std, epsilon, np.where(reach, policy, 0))
     parts += (
-        prior.concentration > 0,
+        *(transitions := entries(mdp.outcomes.by_next_state(), len(policy)))[0],
+        transitions[1],
+        *entries(prior.concentration)[0],
         prior.reward_low,
         prior.reward_high,
         prior.payoffs is None,
@@ -182,9 +185,10 @@ class _Adversary:
             )
         self._modes = Modes.empty(slot_count(event, belief.size), belief.size, np)
         # A shared row is read from the stages at which its action is available.
-        rows = knowledge.given(mdp.transitions, mdp.rewards).tally.counts
+        self._rows = rows = knowledge.layout.place(mdp.outcomes.by_next_state())
         means: Any = mdp.rewards
-        self._truth = Parameters(rows.max(0, keepdims=True) if len(knowledge.concentration) == 1 else rows, means)
+        rows = rows.max(0, keepdims=True) if len(knowledge.concentration) == 1 else rows
+        self._truth = Parameters(np.broadcast_to(rows, knowledge.concentration.shape), means)  # type: ignore[arg-type]
         self.hardest: Parameters | None = None
         self.cuts_per_round = len(self._modes.cost) if event.exact else 8
         self._episodes = _IMAGINED_COST * 100
@@ -193,8 +197,9 @@ class _Adversary:
         """Each alternative's KL divergence from the true MDP, cell by cell. Notes the `hardest` alternative."""
         if self.impossible:
             return np.empty((0, allocation.size))
-        counts = self._episodes * allocation[..., None] * self._mdp.transitions
-        belief, event, *_ = self._prepare(self._prior.given(counts, self._mdp.rewards))
+        visits, means = self._episodes * allocation, self._mdp.rewards
+        tally: Any = (self._prior.layout.spread(visits) * self._rows, visits, visits * means, visits * means**2)
+        belief, event, *_ = self._prepare(replace(self._prior, tally=Tally(*tally)))
         effort = Effort.thorough(event) if thorough else Effort(sweep=False, patience=0 if event.exact else 24)
         effort = effort._replace(iterations=40, tolerance=1e-5)
         found = compiled_search(random_key(self._generator), belief, event, self._modes, effort).modes

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.gaps import deviation_costs
 from bayes_pips.inference.belief import Belief, Point
-from bayes_pips.mdp.planning import Parameters, plan, pool_stages, values_ahead
+from bayes_pips.mdp.planning import Parameters, plan, row_gradient
 
 # Past this many cells times coordinates, only the deviations that look cheapest are swept.
 _FULL_SWEEP = 10**7
@@ -17,7 +17,7 @@ _FULL_SWEEP = 10**7
 
 def extreme_starts(belief: Belief, event: Event) -> tuple[Float[Array, "3 coordinate"], Bool[Array, "coordinate"]]:
     """The mean, the mean with its poorly known coordinates at their best and at their worst, and which those are."""
-    structure, concentration = event.structure, belief.concentration
+    structure, concentration, layout = event.structure, belief.concentration, belief.layout
     units, spread = belief.rewards.rough_moments()
 
     def pushed(sign: Array) -> Point:
@@ -25,14 +25,15 @@ def extreme_starts(belief: Belief, event: Event) -> tuple[Float[Array, "3 coordi
 
         def improve(_: Any, gammas: Array) -> Array:
             model = belief.assemble(gammas, rewards)
-            worth = values_ahead(structure, plan(structure, model).v) * jnp.ones(model.transitions.shape[1:])
-            gains = Parameters(pool_stages(worth, len(model.transitions)), jnp.ones_like(model.rewards))
+            everywhere = jnp.ones(structure.available.shape)
+            worth = row_gradient(structure, everywhere, plan(structure, model).v, len(model.transitions))
+            gains = Parameters(worth, jnp.ones_like(model.rewards))
             scores = jnp.where(concentration > 0, sign * belief.slopes(gains)[0], -jnp.inf)
-            return concentration + 30 * jnp.abs(sign) * (scores == scores.max(-1, keepdims=True))
+            return concentration + 30 * jnp.abs(sign) * (scores == layout.spread(layout.maximum(scores)))
 
         return belief.join(jax.lax.fori_loop(0, 2, improve, concentration), rewards)
 
-    vague_rows = (concentration.sum(-1, keepdims=True) < 100) & ((concentration > 0).sum(-1, keepdims=True) > 1)
+    vague_rows = layout.spread((layout.total(concentration) < 100) & (layout.total(concentration > 0) > 1))
     vague = belief.join(vague_rows & (concentration > 0), (belief.width > 0) & (spread > 2e-3))
     return jax.vmap(pushed)(jnp.array([0.0, 1.0, -1.0])), vague
 

@@ -96,6 +96,8 @@ def _finished(ensemble: Ensemble, start_stderr: float = 0.0) -> Estimate:
 def by_conjugate_tempering(posterior: Posterior, event: Event, generator: np.random.Generator) -> Estimate:
     """The closed form gives the first particles and the unconstrained normalisers."""
     knowledge, eta = posterior.knowledge, posterior.eta
+    if knowledge.layout.owners is not None:
+        raise ValueError("This posterior is too large for tempering. Use method='auto' or 'splitting'.")
     for start_eta in eta * 3.0 ** -np.arange(60):
         belief, flat = knowledge.belief(start_eta), start_eta * posterior.sharpness < 1
         if (start := by_counting(belief, event, Goal(0.05, PARTICLES), generator, insist=flat)) is not None:

@@ -70,18 +70,27 @@ def variances(belief: Belief, tilt: Point) -> Point:
     )
 
 
-def _row_denominators(concentration: Array, shortfall: Array, tolerance: Any) -> Array:
+def _total(belief: Belief, rows: Array) -> Array:
+    return belief.layout.spread(belief.layout.total(rows))
+
+
+def _maximum(belief: Belief, rows: Array) -> Array:
+    return belief.layout.spread(belief.layout.maximum(rows))
+
+
+def _row_denominators(belief: Belief, shortfall: Array, tolerance: Any) -> Array:
     """u + shortfall, with each row's u such that concentration/(u + shortfall) sums to 1."""
-    total = concentration.sum(-1, keepdims=True)
-    by_jensen = total - (concentration * shortfall).sum(-1, keepdims=True) / total
-    lower_bound = jnp.maximum(by_jensen, (concentration - shortfall).max(-1, keepdims=True))
+    concentration = belief.concentration
+    total = _total(belief, concentration)
+    by_jensen = total - _total(belief, concentration * shortfall) / total
+    lower_bound = jnp.maximum(by_jensen, _maximum(belief, concentration - shortfall))
 
     def newton(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         # The reciprocal of the sum is concave and nearly linear in u, so these steps rise to the root.
         level, _, steps = carry
         inverse = 1 / (level + shortfall)
-        mass = (concentration * inverse).sum(-1, keepdims=True)
-        slope = (concentration * inverse**2).sum(-1, keepdims=True)
+        mass = _total(belief, concentration * inverse)
+        slope = _total(belief, concentration * inverse**2)
         return level + mass * (mass - 1) / slope, (mass - 1).max(), steps + 1
 
     def unsolved(carry: tuple[Array, Array, Array]) -> Array:
@@ -96,15 +105,15 @@ def tilt_along(belief: Belief, gradient: Parameters, strength: Array, tolerance:
     concentration = belief.concentration
     possible = concentration > 0
     row_gradient, reward_gradient = belief.slopes(gradient)
-    top = jnp.where(possible, row_gradient, -jnp.inf).max(-1, keepdims=True)
+    top = _maximum(belief, jnp.where(possible, row_gradient, -jnp.inf))
     behind = jnp.where(possible, top - row_gradient, 0)
-    denominators = _row_denominators(concentration, strength * behind, tolerance)
+    denominators = _row_denominators(belief, strength * behind, tolerance)
     rows = concentration / denominators
-    mass, total = rows.sum(-1, keepdims=True), concentration.sum(-1, keepdims=True)
+    mass, total = _total(belief, rows), _total(belief, concentration)
     # A rate that rounds to 0 would make the gamma variate infinite.
     rates = jnp.where(possible, jnp.maximum(denominators * mass / total, 1e-15), 1)
     response = rows / denominators
-    centre = (response * behind).sum(-1, keepdims=True) / response.sum(-1, keepdims=True)
+    centre = _total(belief, response * behind) / _total(belief, response)
     units, spread = belief.rewards.tilted(strength * reward_gradient).rough_moments()
     tilted = Tilted(
         strength, belief.join(1 - rates, strength * reward_gradient), belief.join(rows * total / mass, units)
@@ -138,5 +147,5 @@ def tilt_to(belief: Belief, gradient: Parameters, target: Array, guess: Array, s
 def greatest_height(belief: Belief, gradient: Parameters) -> Float[Array, ""]:
     """The supremum of gradient·parameters over the belief's support."""
     rows, units = belief.slopes(gradient)
-    best_rows = jnp.where(belief.concentration > 0, rows, -jnp.inf).max(-1)
+    best_rows = belief.layout.maximum(jnp.where(belief.concentration > 0, rows, -jnp.inf))
     return best_rows.sum() + jnp.maximum(units, 0).sum() + (gradient.rewards * belief.low).sum()

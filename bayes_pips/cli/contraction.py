@@ -65,14 +65,14 @@ def _measure(
     source: str, mdp: "bp.MDP", names: list[str], options: dict[str, Any]
 ) -> tuple[Any, "bp.LowerBound | None"]:
     from bayes_pips.alternative.ties import require_answerable
-    from bayes_pips.experiments.simulate import plan_runs
+    from bayes_pips.experiments.simulate import Simulation
 
     prior = load_prior(mdp, options)
     model = {"prior": prior, "likelihood": options["likelihood"]}
     agents = {name: getattr(bp.agents, name)(**model) for name in names}
     epsilon, episodes, (fewest, most) = options["epsilon"], options["episodes"], _DEFAULT_EPISODES
     sizes = {"seeds": options["seeds"], "checkpoints": options["checkpoints"]}
-    plan_runs(mdp, agents, most if episodes is None else episodes, **sizes)
+    Simulation.of(mdp, agents, most if episodes is None else episodes, **sizes)
     require_answerable(mdp, prior, options["likelihood"], epsilon)
     progress = sys.stderr.isatty()
     if progress and options["bound"]:

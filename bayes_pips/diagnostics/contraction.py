@@ -13,15 +13,15 @@ from bayes_pips.alternative.probability import estimate
 from bayes_pips.alternative.rate import LowerBound, optimal_rate, setting_of
 from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number, whole_number
-from bayes_pips.experiments.records import CELL, ROW, RUN, mdp_of, mdp_variables, model_of, model_variables, stored
+from bayes_pips.experiments.records import mdp_of, mdp_variables, model_of, model_variables, recorded_statistics, stored
 from bayes_pips.inference.model import Model, describe, read_model
 from bayes_pips.inference.posterior import Posterior
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.labels import listing
 from bayes_pips.io.results import stamp
+from bayes_pips.io.visited import CELL, RUN
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.solution import solve
-from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.parallel import Advance, run_jobs
 from bayes_pips.precision import in_float64
 
@@ -68,14 +68,12 @@ def contraction(
         model.require_covering(mdp)
         actions = target_policy(mdp, model.knowledge(mdp.likelihood_std), policy, epsilon)
 
-    counts = runs["transition_counts"].transpose(*RUN, *ROW).to_numpy()
-    means, squares = (runs[name].transpose(*RUN, *CELL).to_numpy() for name in ("reward_means", "reward_squares"))
     seeds, episodes, reachable = runs["seed"].to_numpy(), runs["episode"].to_numpy(), solve(mdp).reachable
-    found: Any = np.empty(counts.shape[:3], object)
+    found: Any = np.empty([runs.sizes[dim] for dim in RUN], object)
 
     def work(index: tuple[int, ...], advance: Advance) -> None:
         generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
-        statistics = Statistics(counts[index], means[index], squares[index], problem)
+        statistics = recorded_statistics(runs.isel(dict(zip(RUN, index, strict=True))), problem)
         posterior = Posterior(statistics, models[index[0]], mdp.likelihood_std, seed=seed)
         found[index] = estimate(posterior, actions, epsilon, goal, generator, known=reachable)[0].without_draws()
         advance(1)

@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.inference.posterior import Posterior
+from bayes_pips.io.visited import CELL, ROW
+from bayes_pips.mdp.layout import DENSE
 from bayes_pips.mdp.planning import Parameters, Structure, choices, occupancy, plan, reachable, start_sources
+from bayes_pips.mdp.sparse import as_array
 from bayes_pips.precision import compiled, in_float64
 
 SAMPLE = ("chain", "draw")
-CELL = ("stage", "state", "action")
-ROW = (*CELL, "next_state")
 
 # The number of transition probabilities planned over in one compiled call.
 _BATCH_ENTRIES = 2**18
@@ -102,7 +103,7 @@ def _plan_batch(structure: Structure, batch: Parameters, policy: Any, rounding: 
 def plan_draws(posterior: Posterior, draws: xr.DataTree, policy: np.ndarray, rounding: float) -> Plans:
     problem = posterior.problem
     # Labelled rows run over all next states, and their mean rewards already hold what comes with a transition.
-    known: Any = (problem.initial, problem.available, None, problem.continuation)
+    known: Any = (problem.initial, problem.available, DENSE, as_array(problem.continuation))
     rows = draws["posterior"]["transitions"].transpose(*SAMPLE, *ROW).to_numpy()
     rewards = draws["posterior"]["rewards"].transpose(*SAMPLE, *CELL).to_numpy()
     chains, length = rewards.shape[:2]

@@ -11,12 +11,12 @@ from bayes_pips.agents.pips import PIPS
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Goal
 from bayes_pips.alternative.probability import estimate, prepare
-from bayes_pips.experiments.records import CELL, ROW, RUN, mdp_of
+from bayes_pips.experiments.records import mdp_of, recorded_statistics
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import read_model
 from bayes_pips.inference.posterior import Posterior
 from bayes_pips.inference.samplers import random_key
-from bayes_pips.mdp.statistics import Statistics
+from bayes_pips.io.visited import CELL, RUN
 from bayes_pips.precision import compiled, in_float64
 
 # With PIPS's η_t, and with η = 1.
@@ -38,18 +38,15 @@ def resampling_cost(runs: xr.Dataset) -> xr.Dataset:
     """
     mdp = mdp_of(runs)
     model, coords = read_model(None, mdp.problem), {dim: runs[dim].to_numpy() for dim in RUN}
-    counts = runs["transition_counts"].transpose(*RUN, *ROW).to_numpy()
-    means = runs["reward_means"].transpose(*RUN, *CELL).to_numpy()
     policies = runs["policy"].transpose(*RUN, *CELL[:2]).to_numpy()
-    shape = counts.shape[:3]
+    shape = policies.shape[:3]
     log_draws, reliable, tries = np.zeros((*shape, 2)), np.zeros((*shape, 2), bool), np.zeros((2, *shape))
     for index, plain in product(np.ndindex(shape), (0, 1)):
         seed, episode = coords["seed"][index[1]], coords["episode"][index[2]]
         generator = np.random.default_rng([seed, episode, plain])
         eta = 1.0 if plain else float(episode + 1) ** -PIPS.inflation
-        posterior = Posterior(
-            Statistics(counts[index], means[index], None, mdp.problem), model, mdp.likelihood_std, eta
-        )
+        statistics = recorded_statistics(runs.isel(dict(zip(RUN, index, strict=True))), mdp.problem)
+        posterior = Posterior(statistics, model, mdp.likelihood_std, eta)
         found = estimate(posterior, policies[index], 0.0, _GOAL, generator)[0]
         log_draws[*index, plain], reliable[*index, plain] = -found.log_prob, not found.doubt
         if not plain:

@@ -1,9 +1,12 @@
 """Renumbering an MDP's actions, so that no agent gains from the order in which it breaks ties."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bayes_pips.checks import whole_number
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.sparse import SparseTable, Table
 
 
 def shuffle_actions(mdp: MDP, seed: int = 0) -> MDP:
@@ -15,8 +18,7 @@ def shuffle_actions(mdp: MDP, seed: int = 0) -> MDP:
     # The second word keeps the order independent of a run that has the same seed.
     generator = np.random.default_rng([whole_number("seed", seed, 0), 1])
     new_index = generator.permuted(np.tile(np.arange(mdp.actions), (mdp.states, 1)), axis=1)
-    stage, state, action, _ = listed = np.nonzero(mdp.outcomes.probability)
-    next_state, probability, reward, terminated = (column[listed] for column in mdp.outcomes)
+    stage, state, action, next_state, probability, reward, terminated = mdp.outcomes.listed()
     shuffled = MDP.from_outcomes(
         *(state, new_index[state, action], next_state, probability, reward),
         state_labels=mdp.labels.states,
@@ -30,5 +32,15 @@ def shuffle_actions(mdp: MDP, seed: int = 0) -> MDP:
     )
     for name in ("continuation", "transition_rewards"):
         if (table := getattr(mdp, name)) is not None:
-            setattr(shuffled, name, np.take_along_axis(table, new_index.argsort(1)[None, ..., None], 2))
+            setattr(shuffled, name, _renumbered(table, new_index))
     return shuffled
+
+
+def _renumbered(table: Table, new_index: np.ndarray) -> Table:
+    old_index = new_index.argsort(1)[None]
+    if not isinstance(table, SparseTable):
+        return np.take_along_axis(table, old_index[..., None], 2)
+    stage, state, action, next_state = np.unravel_index(table.keys, table.shape)
+    listed = SparseTable.of(table.shape, (stage, state, new_index[state, action], next_state), table.values)
+    by_cell = np.take_along_axis(np.broadcast_to(table.by_cell, table.shape[:3]), old_index, 2)
+    return replace(listed, by_next_state=table.by_next_state, by_cell=by_cell)

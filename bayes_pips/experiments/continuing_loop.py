@@ -5,39 +5,33 @@ grow one step at a time. So a run does not depend on its batch or on its checkpo
 """
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
-from bayes_pips.agents.continuing import ActionWeights, ContinuingAgent
-from bayes_pips.inference.knowledge import Knowledge, Tally
+from bayes_pips.agents.continuing import ContinuingAgent, RunState
+from bayes_pips.checks import require_program_memory
+from bayes_pips.experiments.runs import Run, Setup, bytes_of
+from bayes_pips.experiments.snapshots import restored, snapshot
+from bayes_pips.inference.knowledge import Tally
 from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.io.archives import Arrays
+from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.rollout import Simulator, pick
 from bayes_pips.parallel import Advance, next_stretch
 from bayes_pips.precision import compiled
+from bayes_pips.tracing import digest_of
 
 # Random numbers are drawn for this many steps at once.
 _BLOCK = 256
 # A call costs as much as thousands of steps, so each covers up to this many checkpoints.
 _STOPS = 32
-
-
-class Progress(NamedTuple):
-    """A run after `steps` steps. Its episode ends at `deadline`, or when a pair's visits reach its `limits`."""
-
-    knowledge: Knowledge
-    state: Int[Array, ""]
-    steps: Int[Array, ""]
-    weights: ActionWeights
-    limits: Float[Array, "state action"]
-    began: Int[Array, ""]
-    deadline: Float[Array, ""]
-    episodes: Int[Array, ""]
-    unconverged: Int[Array, ""]
 
 
 class Record(NamedTuple):
@@ -50,11 +44,11 @@ class Record(NamedTuple):
     unconverged: Any
 
 
-def _exhausted(run: Progress, visits: Array, state: Array) -> Bool[Array, ""]:
+def _exhausted(run: RunState, visits: Array, state: Array) -> Bool[Array, ""]:
     return (visits[0, state] >= run.limits[state]).any()
 
 
-def _new_episode(agent: ContinuingAgent, run: Progress, keys: PRNGKeyArray) -> Progress:
+def _new_episode(agent: ContinuingAgent, run: RunState, keys: PRNGKeyArray) -> RunState:
     posterior_key, agent_key = jax.random.split(jax.random.fold_in(keys, run.episodes))
     knowledge = agent.refreshed(run.knowledge, posterior_key)
     plan = agent.plan(knowledge, run.weights, run.steps + 1.0, agent_key)
@@ -78,23 +72,22 @@ def _new_episode(agent: ContinuingAgent, run: Progress, keys: PRNGKeyArray) -> P
     )
 
 
-def _walk(run: Progress, simulator: Simulator, key: PRNGKeyArray, last: Array) -> Progress:
+def _walk(run: RunState, simulator: Simulator, key: PRNGKeyArray, last: Array) -> RunState:
     """Follow the policy to the end of the episode, of the block or of the stretch."""
     block = run.steps // _BLOCK
     path_key, noise_key = jax.random.split(jax.random.fold_in(key, block))
     uniforms = jax.random.uniform(path_key, (_BLOCK, 3))
     noise = simulator.reward_std * jax.random.normal(noise_key, (_BLOCK,), jnp.float32)
     stop = jnp.minimum(jnp.minimum(last, jnp.ceil(run.deadline)) - block * _BLOCK, _BLOCK).astype(int)
-    policy, successors = jnp.cumsum(run.weights, -1), run.knowledge.structure.successors
+    policy, layout = jnp.cumsum(run.weights, -1), run.knowledge.layout
 
     def step(carry: tuple[Array, Array, Tally]) -> tuple[Array, Array, Tally]:
         index, state, tally = carry
         cell = (0, state, pick(policy[state], uniforms[index, 0]))
-        outcome = (*cell, pick(simulator.thresholds[cell], uniforms[index, 1]))
+        outcome = simulator.outcome(*cell, uniforms[index, 1])
         reached, reward = simulator.next_state[outcome], simulator.reward[outcome] + noise[index]
-        column = reached if successors is None else (successors[cell] == reached).argmax()
         tally = Tally(
-            _add(tally.counts, (*cell, column), 1),
+            _add(tally.counts, (0, *layout.locate(*cell, reached)), 1),
             _add(tally.visits, cell, 1),
             _add(tally.reward_sums, cell, reward),
             _add(tally.reward_squares, cell, reward**2),
@@ -119,13 +112,13 @@ def _add(table: Array, index: tuple[Any, ...], amount: Any) -> Array:
 
 @compiled()
 def _play(
-    agent: ContinuingAgent, run: Progress, simulator: Simulator, keys: tuple[PRNGKeyArray, ...], stops: Array
-) -> tuple[Progress, Record]:
-    def is_over(run: Progress) -> Array:
+    agent: ContinuingAgent, run: RunState, simulator: Simulator, keys: tuple[PRNGKeyArray, ...], stops: Array
+) -> tuple[RunState, Record]:
+    def is_over(run: RunState) -> Array:
         return (run.steps >= run.deadline) | _exhausted(run, run.knowledge.tally.visits, run.state)
 
-    def play_until(run: Progress, last: Array) -> tuple[Progress, Record]:
-        def play_episode(run: Progress) -> Progress:
+    def play_until(run: RunState, last: Array) -> tuple[RunState, Record]:
+        def play_episode(run: RunState) -> RunState:
             run = jax.lax.cond(is_over(run), lambda: _new_episode(agent, run, keys[0]), lambda: run)
             return jax.lax.while_loop(
                 lambda run: (run.steps < last) & ~is_over(run), lambda run: _walk(run, simulator, keys[1], last), run
@@ -140,23 +133,75 @@ def _play(
     return jax.lax.scan(play_until, run, stops)
 
 
-def play(
-    agent: ContinuingAgent, knowledge: Knowledge, simulator: Simulator, seed: int, times: np.ndarray, advance: Advance
-) -> Record:
-    """One run, recorded after each of these increasing numbers of steps."""
-    generator = seeded(seed)
-    keys = random_key(generator), random_key(generator, wide=True)
-    initial, cells = np.asarray(knowledge.structure.initial), np.zeros(knowledge.tally.visits.shape[1:])
-    state, zero = np.int32(generator.choice(len(initial), p=initial)), np.int64(0)
-    fields: Any = (knowledge, state, zero, cells, cells, zero, np.float64(0), zero, zero)
-    run, steps, stretch, records = Progress(*fields), 0, 64, []
-    while len(times):
-        started = time.perf_counter()
-        stops = np.minimum(times.take(np.arange(_STOPS), mode="clip"), steps + stretch)
-        run, recorded = _play(agent, run, simulator, keys, stops)
-        reached = min(int(np.searchsorted(times, stops[-1], "right")), _STOPS)
-        records.append([np.asarray(column)[:reached].copy() for column in recorded])
-        played, steps, times = int(stops[-1]) - steps, int(stops[-1]), times[reached:]
-        stretch = next_stretch(played, time.perf_counter() - started)
-        advance(played)
-    return Record(*map(np.concatenate, zip(*records, strict=True)))
+class ContinuingSetup(Setup):
+    """Its options are `blocks`, which it ignores, as UCRL2 sorts whole rows, and the `threads` that run at once."""
+
+    agent: ContinuingAgent
+    first_stretch = 1024
+
+    def __init__(self, mdp: MDP, agent: ContinuingAgent, **options: Any) -> None:
+        super().__init__(mdp, agent, **(options | {"blocks": False}))
+        self.start, self.simulator = agent.starting_knowledge(self.model, mdp.likelihood_std), Simulator.of(mdp)
+
+    def begin(self, seed: int) -> tuple[RunState, tuple[PRNGKeyArray, ...]]:
+        generator, initial, cells = seeded(seed), self.mdp.initial, np.zeros(self.mdp.available.shape[1:])
+        keys = random_key(generator), random_key(generator, wide=True)
+        state, zero = np.int32(generator.choice(len(initial), p=initial)), np.int64(0)
+        fields: Any = (self.start, state, zero, cells, cells, zero, np.float64(0), zero, zero)
+        return RunState(*fields), keys
+
+    def _traced(self) -> Any:
+        state, keys = self.begin(0)
+        return _play.trace(self.agent, state, self.simulator, keys, np.zeros(_STOPS, np.int64))
+
+    @cached_property
+    def program(self) -> Any:
+        program, what = self._traced().lower().compile(), f"{type(self.agent).__name__} on {self.mdp.states:,} states"
+        require_program_memory(program, what, "Merge states, or pass workers=1.", self.options["threads"])
+        return program
+
+    def new_run(self, seed: int) -> "ContinuingRun":
+        return ContinuingRun(self, seed)
+
+    @property
+    def run_bytes(self) -> int:
+        return bytes_of(self.start)
+
+    def code_digest(self) -> str:
+        program = self._traced()
+        return digest_of(program.lower().as_text(), program.jaxpr)
+
+
+class ContinuingRun(Run):
+    def __init__(self, setup: ContinuingSetup, seed: int) -> None:
+        self._setup, self._stretch, self.episodes = setup, setup.first_stretch, 0
+        self._state, self._keys = setup.begin(seed)
+
+    def _play_through(self, stops: np.ndarray) -> list[Arrays]:
+        setup = self._setup
+        self._state, recorded = setup.program(setup.agent, self._state, setup.simulator, self._keys, stops)
+        self.episodes, (visits, *rest) = int(stops[-1]), map(np.asarray, recorded)
+        columns = (visits.astype(np.int32), rest[0], *(column.astype(np.int32) for column in rest[1:]))
+        return [dict(zip(Record._fields, record, strict=True)) for record in zip(*columns, strict=True)]
+
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
+        times = np.array(checkpoints, np.int64)
+        while len(times) or self.episodes < goal:
+            started, before = time.perf_counter(), self.episodes
+            stops = np.append(times[:_STOPS], goal).take(np.arange(_STOPS), mode="clip")
+            records = self._play_through(np.minimum(stops, before + self._stretch))
+            reached = min(int(np.searchsorted(times, self.episodes, "right")), _STOPS)
+            self._stretch = next_stretch(self.episodes - before, time.perf_counter() - started)
+            yield from zip(times[:reached].tolist(), records, strict=False)
+            times = times[reached:]
+            advance(self.episodes - before)
+
+    def record(self) -> Arrays:
+        return self._play_through(np.full(_STOPS, self.episodes))[0]
+
+    def snapshot(self) -> Arrays:
+        return snapshot(self._state._replace(knowledge=None), self._state.knowledge, self._setup.start)  # type: ignore[arg-type]
+
+    def resume(self, arrays: Arrays, episodes: int) -> None:
+        state, knowledge = restored(arrays, self._state._replace(knowledge=None), self._setup.start)  # type: ignore[arg-type]
+        self._state, self.episodes = state._replace(knowledge=knowledge), episodes

@@ -2,7 +2,9 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,13 +12,10 @@ from typing import Any, NamedTuple
 from bayes_pips.agents.base import Agent, Part
 from bayes_pips.agents.learners import ExponentialWeights
 from bayes_pips.experiments.migrations import read_current
-from bayes_pips.experiments.progress import Progress, Setup
 from bayes_pips.experiments.recipes import differences, recipe
+from bayes_pips.experiments.runs import Progress, Setup
 from bayes_pips.io.archives import from_group, into_group, write_archive
 from bayes_pips.io.files import FilePath
-from bayes_pips.mdp.mdp import MDP
-
-_KIND = "checkpoint"
 
 
 def file_name(name: str) -> str:
@@ -46,34 +45,42 @@ def _with_literal_bonus(part: Any) -> Any:
 class RunFolder:
     """The caller holds the folder while this is in use."""
 
-    def __init__(self, path: FilePath) -> None:
-        self.path, self._headers = Path(path), []
+    def __init__(self, path: FilePath, kind: str) -> None:
+        self.path, self._kind, self._headers = Path(path), kind, []
         self.extents: dict[tuple[str, int], Extent] = {}
         for file in sorted(self.path.glob("[!.]*-seed*.npz")):
-            header, _ = read_current(file, _KIND, header_only=True)
+            header, _ = read_current(file, kind, header_only=True)
             if file != self._file(header["name"], header["seed"]):
                 raise ValueError(f"{file} has been renamed. Call it {self._file(header['name'], header['seed']).name}.")
             self._headers.append(header)
             self.extents[header["name"], header["seed"]] = Extent(header["episodes"], frozenset(header["recorded"]))
-        self._literal_by_default = {header["name"] for header in self._headers if header["literal_by_default"]}
+        self._from_format_1 = {header["name"] for header in self._headers if header["began_in_format_1"]}
 
-    def agent_for(self, name: str, agent: Agent) -> Agent:
-        """The agent that goes on under this name. Runs keep the bonus that was the default when they began."""
-        if name not in self._literal_by_default or (kept := _with_literal_bonus(agent)) is agent:
-            return agent
-        warnings.warn(
-            f"The runs of {name!r} in {self.path} began with PIPS's literal bonus, and keep it. For the capped one, "
-            "which is now the default, use another folder or another name.",
-            stacklevel=6,
-        )
-        return kept
+    def setup(self, name: str, agent: Agent, setup_for: Callable[..., Setup]) -> Setup:
+        """The setup that goes on under this name. Runs keep the bonus and the layout with which they began."""
+        if name not in self._from_format_1:
+            return setup_for(agent, blocks=True)
+        if (kept := _with_literal_bonus(agent)) is not agent:
+            warnings.warn(
+                f"The runs of {name!r} in {self.path} began with PIPS's literal bonus, and keep it. For the capped "
+                "one, which is now the default, use another folder or another name.",
+                stacklevel=7,
+            )
+        return setup_for(kept, blocks=False)
 
-    def require_same(self, mdp: MDP, setups: dict[str, Setup]) -> None:
+    def require_same(self, setups: dict[str, Setup]) -> None:
         """Refuse a folder with runs of another MDP, or of another agent under one of these names."""
-        world, unchecked = {"mdp": recipe(mdp)}, set()
-        self._settings = {name: world | setup.settings for name, setup in setups.items()}
+        self._settings, unchecked = {name: setup.settings for name, setup in setups.items()}, set()
+
+        @cache
+        def current(name: str, version: int) -> dict[str, Any]:
+            setup = setups.get(name) or next(iter(setups.values()))
+            older = {} if version > 1 else {key: recipe(part, version=version) for key, part in setup.parts().items()}
+            settings = setup.settings | older
+            return settings if name in setups else {"mdp": settings["mdp"]}
+
         for header in self._headers:
-            saved, given = header["settings"], self._settings.get(header["name"], world)
+            saved, given = header["settings"], current(header["name"], header["format_version"])
             clauses = [each for part in given.keys() - {"code"} for each in differences(saved[part], given[part], part)]
             if not clauses and (code := given.get("code")) and code != saved["code"]:
                 if saved["code"] and code["software"] != saved["code"]["software"]:
@@ -98,7 +105,7 @@ class RunFolder:
     def read(self, name: str, seed: int) -> Progress:
         if (name, seed) not in self.extents:
             return Progress()
-        header, arrays = read_current(self._file(name, seed), _KIND)
+        header, arrays = read_current(self._file(name, seed), self._kind)
         records = {episode: from_group(f"episode {episode}", arrays) for episode in header["recorded"]}
         return Progress(header["episodes"], from_group("state", arrays), records, frozenset(header["releases"]))
 
@@ -110,9 +117,9 @@ class RunFolder:
             "recorded": sorted(progress.records),
             "releases": sorted(progress.releases),
             "settings": self._settings[name],
-            "literal_by_default": name in self._literal_by_default,
+            "began_in_format_1": name in self._from_format_1,
         }
         arrays = into_group("state", progress.state)
         for episode, record in progress.records.items():
             arrays |= into_group(f"episode {episode}", record)
-        write_archive(self._file(name, seed), _KIND, header, arrays)
+        write_archive(self._file(name, seed), self._kind, header, arrays)

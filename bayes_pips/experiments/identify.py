@@ -1,9 +1,10 @@
 """Exploring until a policy can be certified."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,24 +13,27 @@ import xarray as xr
 from bayes_pips.agents.base import Agent
 from bayes_pips.agents.stopping import StoppingRule
 from bayes_pips.alternative.ties import target_policy
-from bayes_pips.checks import require_memory
+from bayes_pips.checks import error_chance, number, require_memory
+from bayes_pips.experiments.arguments import checkpoint_list, seed_list
 from bayes_pips.experiments.certificate import Certificate, Certifier, check_times, withheld
-from bayes_pips.experiments.loop import Run
-from bayes_pips.experiments.records import CELL, mdp_variables
-from bayes_pips.experiments.simulate import checkpoint_list, seed_list
+from bayes_pips.experiments.loop import EpisodicRun, EpisodicSetup
+from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
+from bayes_pips.experiments.records import mdp_variables
+from bayes_pips.experiments.runner import Runner
 from bayes_pips.experiments.studies import live
 from bayes_pips.experiments.studies.standing import one_agent
 from bayes_pips.experiments.studies.study import Study
-from bayes_pips.inference.model import read_model
-from bayes_pips.inference.online import starting_knowledge
+from bayes_pips.io.archives import Arrays
+from bayes_pips.io.files import FilePath, holding
 from bayes_pips.io.results import stamp
+from bayes_pips.io.visited import CELL
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
-from bayes_pips.mdp.rollout import Simulator
-from bayes_pips.mdp.solution import evaluate, solve
-from bayes_pips.parallel import Advance, progress_bar, run_jobs
+from bayes_pips.mdp.solution import evaluate
+from bayes_pips.parallel import Advance, core_count, progress_bar
 from bayes_pips.precision import in_float64
 
+_COLUMNS = ("policy", "episodes", "stopped", "reason", "statement", "loss_bound", "left_out")
 _INTERRUPTED = "the run was interrupted"
 
 
@@ -43,6 +47,9 @@ def identify(
     stopping: StoppingRule | None = None,
     seeds: int | Sequence[int] = 1,
     max_episodes: int = 1_000_000,
+    folder: FilePath | None = None,
+    executor: Executor | Any = None,
+    save_every: float = 60.0,
     progress: bool = True,
     workers: int | None = None,
     horizon: int | None = None,
@@ -59,46 +66,98 @@ def identify(
             It needs a `horizon`, and `reward_bounds` or `reward_std`. It takes `Study`'s other declarations too.
         agent: By default `SharpPIPS()`. Its prior is the stopping rule's too.
         stopping: By default the agent's own rule, or else `PosteriorStopping()`.
+        folder, executor, save_every, workers: As in `simulate`, for an MDP. A later call may raise `max_episodes`.
     """
     agent, seeds, (limit,) = one_agent(agent), seed_list(seeds), checkpoint_list(1, max_episodes)
     task: dict[str, Any] = {"agent": agent, "delta": delta, "epsilon": epsilon, "stopping": stopping}
     if not isinstance(mdp, MDP):
         if horizon is None or not (isinstance(mdp, str) or hasattr(mdp, "step")):
             raise ValueError("identify takes an MDP, or a Gymnasium environment with horizon=.")
+        if folder is not None or executor is not None:
+            raise ValueError("A live environment takes no folder or executor. Study.explore(path=) saves as it goes.")
         return _identify_live(mdp, horizon, task | declarations, seeds, limit, progress)
     if misplaced := [*declarations, *["horizon"] * (horizon not in (None, mdp.horizon))]:
         raise ValueError(f"identify takes no {misplaced[0]} with an MDP, which holds its own settings.")
-    problem = mdp.problem
-    require_memory(len(seeds) * (4.0 * problem.available.size + 4000), f"{len(seeds):,} runs", "Use fewer seeds.")
-    model = read_model(agent.prior, problem, agent.likelihood)
-    certifier = Certifier(agent, model, delta, epsilon, stopping, limit)
-    model.require_covering(mdp)
-    model.cells.require_matching_stages(mdp)
-    target_policy(mdp, model.knowledge(mdp.likelihood_std), None, certifier.epsilon)
-    knowledge, simulator = starting_knowledge(model, mdp.likelihood_std), Simulator.of(mdp)
-    certificates: dict[int, Certificate] = {}
-    solution = solve(mdp)
-    system: dict[str, Any] = {"reachable": solution.reachable, "correlation": _correlation(mdp, agent.likelihood)}
-
-    def work(seed: int, advance: Advance) -> None:
-        run = Run(certifier.agent, knowledge, simulator, seed)
-        try:
-            for episodes in check_times(limit):
-                run.play_until(episodes, advance)
-                last = episodes == limit
-                certificates[seed] = certifier.check(run.knowledge, run.policy, episodes, seed, last, **system)
-                if certificates[seed]:
-                    break
-        except CancelledError:
-            certificates[seed] = withheld(run.policy, run.episodes, _INTERRUPTED)
-
-    with _keeping(certificates, len(seeds)) as attributes:
-        run_jobs(work, seeds, total=None, unit="episodes", progress=progress, workers=workers)
-    begun = {seed: certificates[seed] for seed in seeds if seed in certificates}
-    result = identification_result(begun, certifier, problem).assign_attrs(attributes)
+    require_memory(len(seeds) * (4.0 * mdp.problem.available.size + 4000), f"{len(seeds):,} runs", "Use fewer seeds.")
+    task |= {"delta": error_chance("delta", delta), "epsilon": number("epsilon", epsilon), "limit": limit}
+    agents = {type(agent).__name__: task.pop("agent").aimed_at(task["delta"], task["epsilon"])}
+    setup_for = partial(_Identification, mdp, threads=min(core_count(workers), len(seeds)), **task)
+    runner = Runner(executor, workers, save_every, progress)
+    with holding(folder):
+        recorder = _Verdicts(setup_for, agents, seeds, list(check_times(limit)), folder, exact=False)
+        runner.play([recorder])
+    if recorder.interrupted:
+        warn_of_interruption(f"{len(recorder.kept)} of {len(seeds)} seeds, as far as they came", folder)
+    setup, verdicts = recorder.setups[0], {seeds[seed]: recorder.latest((0, seed)) for seed in recorder.kept}
+    result = _result(verdicts, setup.certifier, mdp.problem).assign_attrs(recorder.attributes())
     values = np.array([evaluate(mdp, policy) for policy in result["policy"].to_numpy()])
-    correct = solution.value - values <= certifier.epsilon + solution.tolerance
+    correct = setup.solution.value - values <= setup.certifier.epsilon + setup.solution.tolerance
     return result.assign({"value": ("seed", values), "correct": ("seed", correct)} | mdp_variables(mdp))
+
+
+class _Identification(EpisodicSetup):
+    """Its further options are `delta`, `epsilon`, `stopping` and the `limit` on episodes."""
+
+    def __init__(self, mdp: MDP, agent: Agent, **options: Any) -> None:
+        super().__init__(mdp, agent, **options)
+        self.certifier = Certifier(agent, self.model, *map(options.get, ("delta", "epsilon", "stopping", "limit")))  # type: ignore[arg-type]
+        self.model.cells.require_matching_stages(mdp)
+        target_policy(mdp, self.model.knowledge(mdp.likelihood_std), None, self.certifier.epsilon)
+        self.system = {"reachable": self.solution.reachable, "correlation": _correlation(mdp, agent.likelihood)}
+
+    def new_run(self, seed: int) -> "_CheckedRun":
+        return _CheckedRun(self, seed)
+
+    def parts(self) -> dict[str, Any]:
+        certifier = self.certifier
+        return super().parts() | {"delta": certifier.delta, "epsilon": certifier.epsilon, "stopping": certifier.rule}
+
+
+class _CheckedRun(EpisodicRun):
+    """Its records are the stopping rule's verdicts, and it ends at the first certificate."""
+
+    _setup: _Identification
+
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
+        setup = self._setup
+        for episodes in checkpoints:
+            self.play_until(episodes, advance)
+            last = episodes == setup.options["limit"]
+            verdict = setup.certifier.check(self.knowledge, self.policy, episodes, self.seed, last, **setup.system)
+            yield episodes, _as_record(verdict)
+            if verdict:
+                return
+        self.play_until(goal, advance)
+
+    def record(self) -> Arrays:
+        return _as_record(withheld(self.policy, self.episodes, _INTERRUPTED))
+
+
+class _Verdicts(Recorder):
+    """Keeps each run's latest verdict alone."""
+
+    kind, keeps_level = "checkpoint of identify", False
+    setups: list[_Identification]  # type: ignore[assignment]
+    _interrupted: Mapping[Job, Arrays] = MappingProxyType({})
+
+    def record(self, job: Job, episode: int, record: Arrays) -> None:
+        self.records[job] = {episode: record}
+
+    def latest(self, job: Job) -> Arrays:
+        return self._interrupted.get(job) or next(iter(self.records[job].values()), {})
+
+    def missing(self, job: Job) -> list[int]:
+        checked = max(self.records[job], default=0)
+        return [] if checked and self.records[job][checked]["stopped"] else [at for at in self.times if at > checked]
+
+    def cut_short(self, seeds: Sequence[int], latest: dict[Job, tuple[int, Arrays]]) -> bool:
+        self._interrupted, self.interrupted = {job: record for job, (_, record) in latest.items()}, True
+        self.kept = [seed for _, seed in self.jobs if self.latest((0, seed))]
+        return bool(self.kept)
+
+
+def _as_record(certificate: Certificate) -> Arrays:
+    return {name: np.array(getattr(certificate, name)) for name in _COLUMNS}
 
 
 def _correlation(mdp: MDP, likelihood: str) -> np.ndarray | float:
@@ -106,7 +165,8 @@ def _correlation(mdp: MDP, likelihood: str) -> np.ndarray | float:
     if mdp.transition_rewards is None:
         return 0.0
     means, (low, high) = mdp.rewards, mdp.reward_range
-    explained = (mdp.transitions * (mdp.transition_rewards - mdp.mean_rewards[..., None]) ** 2).sum(-1)
+    layout = mdp.outcomes.layout
+    explained = mdp.outcomes.expect((layout.gather(mdp.transition_rewards) - layout.spread(mdp.mean_rewards)) ** 2)
     variance = (means - low) * (high - means) if likelihood == "bernoulli" else mdp.likelihood_std**2
     return np.sqrt(np.minimum(explained / np.maximum(variance, 1e-300), 1))
 
@@ -115,43 +175,32 @@ def _identify_live(
     env: Any, horizon: int, options: dict[str, Any], seeds: Sequence[int], limit: int, progress: bool
 ) -> xr.Dataset:
     """There is one environment, so the seeds take turns."""
-    certificates: dict[int, Certificate] = {}
-    with progress_bar(None, "episodes", progress) as bar, _keeping(certificates, len(seeds)) as attributes:
-        for seed in seeds:
-            world = live.Environment(env, horizon)
-            study = Study(*world.labels, horizon, seed=seed, **options)
-            try:
-                certificates[seed] = live.explore(study, world, limit, bar.update)
-            except KeyboardInterrupt:
-                if study.episodes:
-                    certificates[seed] = withheld(study.recommend(), study.episodes, _INTERRUPTED)
-                raise
-    return identification_result(certificates, study.certifier, study._declared.outline).assign_attrs(attributes)
-
-
-@contextmanager
-def _keeping(certificates: dict[int, Certificate], seeds: int) -> Iterator[dict[str, int]]:
-    """Turns Ctrl-C into a warning and an attribute for the result, if there is any result."""
-    attributes: dict[str, int] = {}
+    verdicts, attributes = {}, {}
     try:
-        yield attributes
+        with progress_bar(None, "episodes", progress) as bar:
+            for seed in seeds:
+                world = live.Environment(env, horizon)
+                study = Study(*world.labels, horizon, seed=seed, **options)
+                try:
+                    verdicts[seed] = _as_record(live.explore(study, world, limit, bar.update))
+                except KeyboardInterrupt:
+                    if study.episodes:
+                        verdicts[seed] = _as_record(withheld(study.recommend(), study.episodes, _INTERRUPTED))
+                    raise
     except KeyboardInterrupt:
-        if not certificates:
+        if not verdicts:
             raise
         attributes["interrupted"] = 1
-        warnings.warn(
-            f"Interrupted. The result holds {len(certificates)} of {seeds} seeds, as far as they came.", stacklevel=5
-        )
+        message = f"Interrupted. The result holds {len(verdicts)} of {len(seeds)} seeds, as far as they came."
+        warnings.warn(message, stacklevel=4)
+    return _result(verdicts, study.certifier, study._declared.outline).assign_attrs(attributes)
 
 
-def identification_result(certificates: dict[int, Certificate], certifier: Certifier, problem: Problem) -> xr.Dataset:
-    def column(name: str) -> Any:
-        return np.array([getattr(certificate, name) for certificate in certificates.values()])
-
-    names = ("episodes", "stopped", "reason", "statement", "loss_bound", "left_out")
+def _result(verdicts: dict[int, Arrays], certifier: Certifier, problem: Problem) -> xr.Dataset:
+    columns = {name: np.array([verdict[name] for verdict in verdicts.values()]) for name in _COLUMNS}
     return xr.Dataset(
-        {"policy": (("seed", *CELL[:2]), column("policy")), "delta": certifier.delta, "epsilon": certifier.epsilon}
-        | {name: ("seed", column(name)) for name in names},
-        {"seed": list(certificates), **problem.coords},
+        {"policy": (("seed", *CELL[:2]), columns.pop("policy")), "delta": certifier.delta, "epsilon": certifier.epsilon}
+        | {name: ("seed", column) for name, column in columns.items()},
+        {"seed": list(verdicts), **problem.coords},
         stamp("identification") | {"agent": repr(certifier.agent), "stopping": repr(certifier.rule)},
     )

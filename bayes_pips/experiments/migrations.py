@@ -23,10 +23,10 @@ def read_current(path: FilePath, kind: str, *, header_only: bool = False) -> tup
 def _from_format_1(header: dict[str, Any], arrays: Arrays, kind: str) -> tuple[dict[str, Any], Arrays]:
     header = _with_added_settings(header)
     if kind == "study":
-        return header, arrays | dict.fromkeys(["tables", "saves"], np.zeros(0, np.int64))
+        return header | {"blocks": False}, arrays | dict.fromkeys(["tables", "saves"], np.zeros(0, np.int64))
     settings = header["settings"]
     settings["code"] = settings["code"] and {"digest": settings["code"], "software": "format 1"}
-    return header | {"literal_by_default": True}, arrays
+    return header | {"began_in_format_1": True}, arrays
 
 
 def _with_added_settings(value: Any) -> Any:

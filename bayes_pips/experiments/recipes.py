@@ -7,22 +7,29 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayes_pips.experiments.records import mdp_variables, rebuilt_mdp
+from bayes_pips.experiments.records import mdp_arrays, rebuilt_mdp
 from bayes_pips.experiments.schema import SETTINGS
 from bayes_pips.io.archives import Arrays
+from bayes_pips.io.results import FORMAT_VERSION
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.sparse import as_array
 
 _STORED_AS = {setting.kind: name for name, setting in SETTINGS.items()}
 
 
-def recipe(value: Any, arrays: Arrays | None = None) -> Any:
-    """An array is named by its digest, and put in `arrays`. The user's own code is named, and marked as "code"."""
+def recipe(value: Any, arrays: Arrays | None = None, *, version: int = FORMAT_VERSION) -> Any:
+    """An array is named by its digest, and put in `arrays`. The user's own code is named, and marked as "code".
+
+    Format 1 held every table in full, so `version` says which files the digests are to be compared with.
+    """
+    if version == 1:
+        value = as_array(value)
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list | tuple | range):
-        return [recipe(entry, arrays) for entry in value]
+        return [recipe(entry, arrays, version=version) for entry in value]
     if isinstance(value, np.ndarray | jax.Array):
         array = np.asarray(value)
         digest = sha256(f"{array.dtype.str}{array.shape}".encode() + array.tobytes()).hexdigest()[:24]
@@ -31,8 +38,7 @@ def recipe(value: Any, arrays: Arrays | None = None) -> Any:
         return {"array": digest}
     if isinstance(value, MDP):
         parts = {"horizon": value.horizon, "states": value.labels.states, "actions": value.labels.actions}
-        parts |= dict.fromkeys(["continuation", "transition_rewards"])
-        parts |= {name.removeprefix("mdp_"): array for name, (_, array) in mdp_variables(value).items()}
+        parts |= mdp_arrays(value, padded=version == 1)
         made = {"class": "MDP"}
     elif type(value) in _STORED_AS:
         made = {"class": _STORED_AS[type(value)]}
@@ -44,7 +50,7 @@ def recipe(value: Any, arrays: Arrays | None = None) -> Any:
         # The leaves of a dict or another pytree are arguments of compiled code, so its digest does not cover them.
         parts = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(value) if path}
         made = {"code": getattr(value, "__name__", type(value).__name__)}
-    return made | {"fields": {name: recipe(part, arrays) for name, part in parts.items()}}
+    return made | {"fields": {name: recipe(part, arrays, version=version) for name, part in parts.items()}}
 
 
 def code_in(made: Any) -> list[str]:

@@ -2,127 +2,199 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any
-from uuid import uuid4
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
 from bayes_pips.inference.conjugate import ConjugatePrior
 from bayes_pips.inference.model import Model
+from bayes_pips.io.visited import CELL, DENSE_VARIABLES, ROW, RUN, is_listed, listed_entries
+from bayes_pips.mdp import sparse
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.outcomes import Outcomes
-from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.outcomes import Listing, Outcomes
+from bayes_pips.mdp.problem import Labels, Problem
+from bayes_pips.mdp.sparse import SparseTable, Table, as_array, dense_if_small, entries
 from bayes_pips.mdp.statistics import Statistics
 
-CELL = ("stage", "state", "action")
-ROW = (*CELL, "next_state")
-RUN = ("agent", "seed", "episode")
 _PRIOR_FIELDS = {
     part.name: ROW if part.name in ("concentration", "payoffs") else CELL for part in fields(ConjugatePrior)
 }
-# A prior that is not conjugate is code, which a result cannot hold. Results made in this process find it here.
-_LIVE_MODELS: dict[str, Model] = {}
+_OUTCOME_COLUMNS = Listing._fields[3:]
 # Arrays say more about transitions of probability 0 than the outcomes do.
-_MDP_TABLES = ("continuation", "transition_rewards")
+MDP_TABLES = ("continuation", "transition_rewards")
 _MDP_SETTINGS = ("initial", "reward_std", "reward_range")
+_MDP_ROW = ("mdp_stage", *ROW[1:])
+
+
+def mdp_arrays(mdp: MDP, *, padded: bool = False) -> dict[str, Any]:
+    """The outcomes are padded rows. Rows of very unequal widths are lists, with each outcome's flat `cell`."""
+    outcomes = mdp.outcomes
+    if outcomes.layout.owners is not None and padded:
+        outcomes = Outcomes.of(outcomes.shape, outcomes.listed(), blocks=False)
+    if outcomes.layout.owners is None:
+        next_state = np.where(outcomes.probability > 0, np.asarray(outcomes.layout.successors, np.int64), 0)
+        arrays: dict[str, Any] = dict(zip(_OUTCOME_COLUMNS, (next_state, *outcomes[1:]), strict=True))
+    else:
+        listed = outcomes.listed()
+        arrays = dict(zip(_OUTCOME_COLUMNS, listed[3:], strict=True))
+        arrays["cell"] = np.ravel_multi_index(listed[:3], outcomes.shape[:3])
+    arrays |= {name: getattr(mdp, name) for name in (*MDP_TABLES, *_MDP_SETTINGS)}
+    return arrays | {"reward_range": np.array(mdp.reward_range)}
 
 
 def mdp_variables(mdp: MDP) -> dict[str, Any]:
-    variables: dict[str, Any] = {
-        f"mdp_{name}": (("mdp_stage", *CELL[1:], "outcome"), column) for name, column in mdp.outcomes._asdict().items()
-    }
-    for name in _MDP_TABLES:
-        if (table := getattr(mdp, name)) is not None:
-            variables[f"mdp_{name}"] = (("mdp_stage", *ROW[1:]), table)
-    return variables | {
-        "mdp_initial": ("state", mdp.initial),
-        "mdp_reward_std": ((), mdp.reward_std),
-        "mdp_reward_range": ("end", np.array(mdp.reward_range)),
-    }
+    arrays = mdp_arrays(mdp)
+    listed = ("outcome",) if "cell" in arrays else (*_MDP_ROW[:3], "outcome")
+    dims = {"initial": "state", "reward_std": (), "reward_range": "end"} | dict.fromkeys(MDP_TABLES, _MDP_ROW)
+    variables: dict[str, Any] = {}
+    for name, array in arrays.items():
+        if isinstance(array, SparseTable):
+            agreed = np.full(mdp.states, np.nan) if array.by_next_state is None else array.by_next_state
+            variables |= {
+                f"mdp_{name}_keys": (f"mdp_{name}_entry", array.keys),
+                f"mdp_{name}_values": (f"mdp_{name}_entry", array.values),
+                f"mdp_{name}_by_next_state": ("next_state", agreed),
+                f"mdp_{name}_by_cell": (_MDP_ROW[:3], np.broadcast_to(array.by_cell, array.shape[:3])),
+            }
+        elif array is not None:
+            variables[f"mdp_{name}"] = (dims.get(name, listed), array)
+    return variables
 
 
-def stored(results: xr.Dataset, name: str) -> np.ndarray:
+def stored(results: xr.Dataset, name: str) -> Any:
     if not isinstance(results, xr.Dataset) or name not in results:
         raise ValueError(f"This is not a whole result of simulate or contraction: it has no variable '{name}'.")
     # Joining results along the run dimensions repeats the configuration.
-    variable = results[name].transpose(*RUN, ..., missing_dims="ignore")
+    variable = results[name].variable.transpose(*RUN, ..., missing_dims="ignore")
     values = variable.to_numpy()
     first = values[(0,) * sum(dim in RUN for dim in variable.dims)]
-    if not (values == first).all():
+    if values.size > np.size(first) and not ((values == first) | ((values != values) & (first != first))).all():
         raise ValueError(f"These results mix several settings: '{name}' differs between them.")
     return first
 
 
 def mdp_of(results: xr.Dataset) -> MDP:
     """The MDP that produced some runs or a contraction curve."""
-    arrays = {name: stored(results, f"mdp_{name}") for name in (*Outcomes._fields, *_MDP_SETTINGS)}
-    arrays |= {name: stored(results, f"mdp_{name}") for name in _MDP_TABLES if f"mdp_{name}" in results}
+    arrays = {name: stored(results, f"mdp_{name}") for name in (*_OUTCOME_COLUMNS, *_MDP_SETTINGS)}
+    arrays |= {name: stored(results, f"mdp_{name}") for name in (*MDP_TABLES, "cell") if f"mdp_{name}" in results}
     states, actions = (results[dim].to_numpy().tolist() for dim in CELL[1:])
+    for name in (name for name in MDP_TABLES if f"mdp_{name}_keys" in results):
+        parts = [stored(results, f"mdp_{name}_{part}") for part in ("keys", "values", "by_next_state", "by_cell")]
+        arrays[name] = SparseTable((*parts[-1].shape, len(states)), *parts)
     return rebuilt_mdp(results.sizes["stage"], states, actions, **arrays)
 
 
 def rebuilt_mdp(horizon: int | None, states: Sequence[Any], actions: Sequence[Any], **arrays: Any) -> MDP:
-    """The MDP with the arrays of `mdp_variables`, named without their prefix."""
-    outcomes = Outcomes(*(arrays[name] for name in Outcomes._fields))
-    stage, state, action, _ = listed = np.nonzero(outcomes.probability)
-    next_state, probability, reward, terminated = (column[listed] for column in outcomes)
-    mdp = MDP.from_outcomes(
-        state,
-        action,
-        next_state,
-        probability,
-        reward,
-        terminated=terminated,
-        stage=stage if len(outcomes.probability) > 1 else None,
-        horizon=horizon,
-        state_labels=states,
-        action_labels=actions,
-        initial=arrays["initial"],
-        reward_std=float(arrays["reward_std"]),
-        reward_range=tuple(arrays["reward_range"]),
-    )
-    # Normalising again would change the last digits, and with them a seed's run.
-    vars(mdp).pop("mean_rewards", None)
-    mdp.outcomes, mdp.initial = outcomes, arrays["initial"]
-    for name in _MDP_TABLES:
+    """The MDP with these `mdp_arrays`. Normalising them again would change the last digits, and with them a run."""
+    labels, columns = Labels.of(len(states), len(actions), states, actions), [arrays[each] for each in _OUTCOME_COLUMNS]
+    if "cell" in arrays:
+        shape = (int(arrays["cell"].max()) // (len(states) * len(actions)) + 1, len(states), len(actions))
+        listed = Listing(*np.unravel_index(arrays["cell"], shape), *columns)
+    else:
+        shape, where = (len(columns[0]), len(states), len(actions)), np.nonzero(arrays["probability"])
+        if columns[0].shape[:3] != shape:
+            raise ValueError("This is not a whole result of simulate or contraction: states or actions are missing.")
+        listed = Listing(*where[:3], *(column[where] for column in columns))
+    settings = (arrays["initial"], float(arrays["reward_std"]), tuple(arrays["reward_range"]))
+    mdp = MDP._of(Outcomes.of(shape, listed), labels, horizon, *settings)
+    mdp.initial = arrays["initial"]
+    for name in MDP_TABLES:
         if arrays.get(name) is not None:
             setattr(mdp, name, arrays[name])
     return mdp
 
 
+class _Token(str):
+    """A prior that is not conjugate is code, which no file holds. It lives as long as a result with its token."""
+
+    model: Model
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        return str, ("".join(self),)
+
+
 def model_variables(models: Sequence[Model]) -> dict[str, Any]:
     """Each agent's prior, or its outline. `_stages` is the length of a table's stage axis: 1 if shared, 0 if absent."""
-    problem, tokens = models[0].problem, ["" if model.method == "conjugate" else uuid4().hex for model in models]
-    _LIVE_MODELS.update((token, model) for token, model in zip(tokens, models, strict=True) if token)
+    problem, tokens = models[0].problem, np.full(len(models), "", object)
+    for index, model in enumerate(models):
+        if model.method != "conjugate":
+            tokens[index] = _Token("code")
+            tokens[index].model = model
     variables: dict[str, Any] = {
         "prior_method": ("agent", [model.method for model in models]),
         "prior_likelihood": ("agent", [model.problem.likelihood for model in models]),
         "prior_fills_outline": ("agent", [model.fills_outline for model in models]),
-        "prior_token": ("agent", tokens),
+        # Without the fast path, xarray would turn the tokens into plain text.
+        "prior_token": xr.Variable("agent", tokens, fastpath=True),
     }
+    large = problem.available.size * problem.states > sparse.DENSE_ENTRIES
     for name, dims in _PRIOR_FIELDS.items():
-        tables = [getattr(model.cells, name) for model in models]
+        tables = [
+            model.cells.possible_payoffs() if large and name == "payoffs" else getattr(model.cells, name)
+            for model in models
+        ]
         shape = (*problem.available.shape, problem.states)[: len(dims)]
         variables[f"prior_{name}_stages"] = ("agent", [0 if table is None else len(table) for table in tables])
-        if any(table is not None for table in tables):
-            filled = [np.broadcast_to(0.0 if table is None else table, shape) for table in tables]
+        if all(table is None for table in tables):
+            continue
+        if large and dims == ROW:
+            variables |= _listed_tables(f"prior_{name}", tables)
+        else:
+            filled = [np.broadcast_to(0.0 if table is None else as_array(table), shape) for table in tables]
             variables[f"prior_{name}"] = (("agent", *dims), np.stack(filled))
     return variables
 
 
+def _listed_tables(name: str, tables: Sequence[Table | None]) -> dict[str, Any]:
+    """Each agent's nonzero entries, and their flat positions, padded with −1."""
+    listed = {
+        row: SparseTable.of(table.shape, *entries(table)) for row, table in enumerate(tables) if table is not None
+    }
+    shape, dim = (len(tables), max(len(table.keys) for table in listed.values()) or 1), f"{name}_entry"
+    keys, values = np.full(shape, -1), np.zeros(shape)
+    for row, table in listed.items():
+        keys[row, : len(table.keys)], values[row, : len(table.keys)] = table.keys, table.values
+    # The coordinate lets results of unequal lengths be joined.
+    coordinate = (dim, np.arange(shape[1]))
+    return {f"{name}_keys": (("agent", dim), keys), f"{name}_values": (("agent", dim), values), dim: coordinate}
+
+
 def model_of(one_agent: xr.Dataset, problem: Problem) -> Model:
-    """An agent's model. A sampled one that another process made has only its outline, and no `prior`."""
-    method, likelihood, fills, token = (
-        np.asarray(stored(one_agent, f"prior_{name}")).item()
-        for name in ("method", "likelihood", "fills_outline", "token")
+    """An agent's model. A sampled one that has been through a file has only its outline, and no `prior`."""
+    if isinstance(token := stored(one_agent, "prior_token"), _Token):
+        return token.model
+    method, likelihood, fills = (
+        np.asarray(stored(one_agent, f"prior_{name}")).item() for name in ("method", "likelihood", "fills_outline")
     )
-    lengths = {name: int(stored(one_agent, f"prior_{name}_stages")) for name in _PRIOR_FIELDS}
-    tables: Any = {name: stored(one_agent, f"prior_{name}")[:length] for name, length in lengths.items() if length}
+    tables: dict[str, Any] = {}
+    for name in _PRIOR_FIELDS:
+        if not (stages := int(stored(one_agent, f"prior_{name}_stages"))):
+            continue
+        if f"prior_{name}_keys" in one_agent:
+            listed = listed_entries(*(stored(one_agent, f"prior_{name}_{part}") for part in ("keys", "values")))
+            tables[name] = dense_if_small(
+                SparseTable((stages, problem.states, problem.actions, problem.states), *listed)
+            )
+        else:
+            tables[name] = stored(one_agent, f"prior_{name}")[:stages]
     without_code: Any = None
-    return _LIVE_MODELS.get(token) or Model(
-        without_code, replace(problem, likelihood=likelihood), method, ConjugatePrior(**tables), fills
-    )
+    return Model(without_code, replace(problem, likelihood=likelihood), method, ConjugatePrior(**tables), fills)
+
+
+def recorded_statistics(run: xr.Dataset, problem: Problem) -> Statistics:
+    """Of one run at one checkpoint, unchecked."""
+    tables: list[Any] = []
+    for name, (dims, keys) in DENSE_VARIABLES.items():
+        if dims == ROW and is_listed(run):
+            listed = listed_entries(stored(run, keys), stored(run, f"visited_{name}").astype(float))
+            tables.append(SparseTable((*problem.available.shape, problem.states), *listed))
+        else:
+            tables.append(stored(run[[name]].transpose(..., *dims) if name in run else run, name))
+    return Statistics(*tables, problem)  # type: ignore[call-arg]
 
 
 def statistics_of(run: xr.Dataset) -> Statistics:
@@ -131,5 +203,7 @@ def statistics_of(run: xr.Dataset) -> Statistics:
     run = run.squeeze([dim for dim in RUN if run.sizes.get(dim) == 1])
     if several := [dim for dim in RUN if dim in run.dims]:
         raise ValueError(f"Select one {' and one '.join(several)} first, with .sel or .isel.")
-    counts, means, squares = (stored(run, name) for name in ("transition_counts", "reward_means", "reward_squares"))
-    return Statistics.from_counts(counts, means, reward_squares=squares, problem=problem)
+    found = recorded_statistics(run, problem)
+    return Statistics.from_counts(
+        found.counts, found.reward_means, reward_squares=found.reward_squares, problem=problem
+    )  # type: ignore[arg-type]

@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -17,21 +18,28 @@ from bayes_pips.agents.psrl import PSRL
 from bayes_pips.agents.ucrl2 import UCRL2, reward_scale
 from bayes_pips.agents.uniform import Uniform
 from bayes_pips.checks import number, require_memory, whole_number
-from bayes_pips.experiments.continuing_loop import Record, play
+from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, seed_list
+from bayes_pips.experiments.continuing_loop import ContinuingSetup, Record
+from bayes_pips.experiments.recorder import Recorder, warn_of_interruption
 from bayes_pips.experiments.records import mdp_variables
-from bayes_pips.experiments.simulate import Agents, checkpoint_list, named_agents, seed_list
-from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.inference.model import read_model
+from bayes_pips.experiments.runner import Runner
+from bayes_pips.io.files import FilePath, holding
 from bayes_pips.io.results import stamp
 from bayes_pips.mdp.average_reward import AverageRewardSolution, diameter, solve_average_reward
 from bayes_pips.mdp.continuing import continuing_form, missing_route
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.rollout import Simulator
-from bayes_pips.parallel import Advance, core_count, run_jobs
+from bayes_pips.parallel import core_count
 from bayes_pips.precision import in_float64
 
 RUN = ("agent", "seed", "step")
+# What a record takes, beside its arrays.
+_RECORD_BYTES = 1000
 _CONTINUING_FORMS: dict[type[Agent], type[ContinuingAgent]] = {PSRL: ContinuingPSRL, Uniform: ContinuingUniform}
+
+
+class _RegretRecorder(Recorder):
+    kind, unit = "checkpoint of regret", "step"
+    setups: list[ContinuingSetup]  # type: ignore[assignment]
 
 
 @in_float64
@@ -45,6 +53,9 @@ def regret(
     bounds: bool = True,
     epsilon: float | None = None,
     weakly_communicating: bool = False,
+    folder: FilePath | None = None,
+    executor: Executor | Any = None,
+    save_every: float = 60.0,
     progress: bool = True,
     workers: int | None = None,
 ) -> xr.Dataset:
@@ -62,15 +73,14 @@ def regret(
         epsilon: The loss a step that the second bound allows. By default, a tenth of the rewards' scale.
         weakly_communicating: Accept an MDP that is not communicating, if its best gain is the same from every
             state. It has no bounds, and UCRL2's regret on it can grow linearly.
-        workers: Threads. By default, one for each core.
+        folder, executor, save_every, workers: As in `simulate`, and so is Ctrl-C.
     """
     task, given, seeds, times = continuing_form(mdp), named_agents(agents), seed_list(seeds), _times(checkpoints, steps)
-    players = [_continuing(name, agent) for name, agent in given.items()]
+    players = {name: _continuing(name, agent) for name, agent in given.items()}
     epsilon = None if epsilon is None else number("epsilon", epsilon, positive=True)
-    runs = len(players) * len(seeds)
-    working = 8 * task.states * (2 * len(players) + 10 * min(core_count(workers), runs))
+    runs, runner = len(players) * len(seeds), Runner(executor, workers, save_every, progress)
     require_memory(
-        float(runs) * len(times) * 40 + float(task.available.size) * (12 * runs * len(times) + working),
+        float(runs) * len(times) * (_RECORD_BYTES + 12 * task.available.size),
         f"Recording {len(times):,} checkpoints of {runs:,} runs on {task.states:,} states",
         "Use fewer checkpoints, seeds or agents.",
     )
@@ -80,19 +90,14 @@ def regret(
             f"{cause} Its diameter is infinite, so UCRL2 promises nothing. Its best gain is the same from every "
             "state, so you can set weakly_communicating to run it without bounds."
         )
-    knowledge = [_knowledge(agent, task) for agent in players]
-    limits = _bounds(task, players, knowledge, times, epsilon) if bounds and not cause else {}
-    simulator, shape, cells = Simulator.of(task), (len(players), len(seeds), len(times)), solution.gaps.shape
-    visits, policies = np.zeros((*shape, *cells), np.int32), np.zeros((*shape, task.states), np.int32)
-    recorded = Record(visits, np.zeros(shape), policies, *np.zeros((2, *shape), np.int32))
-
-    def work(job: tuple[int, int], advance: Advance) -> None:
-        run = play(players[job[0]], knowledge[job[0]], simulator, seeds[job[1]], times, advance)
-        for table, column in zip(recorded, run, strict=True):
-            table[job] = column
-
-    jobs = [(agent, seed) for seed, agent in product(range(len(seeds)), range(len(players)))]
-    run_jobs(work, jobs, total=runs * steps, unit="steps", progress=progress, workers=workers)
+    setup_for = partial(ContinuingSetup, task, threads=min(core_count(workers), runs))
+    with holding(folder):
+        recorder = _RegretRecorder(setup_for, players, seeds, times, folder, not isinstance(checkpoints, Integral))
+        limits_at = _bounds(task, recorder.setups, epsilon) if bounds and not cause else None
+        runner.play([recorder], "steps")
+    if recorder.interrupted:
+        warn_of_interruption(f"only {recorder.extent()}", folder)
+    recorded, reached = Record(**recorder.columns()), np.array(recorder.times)
     for name, count in zip(given, recorded.unconverged[..., -1].sum(-1), strict=True):
         if count:
             warnings.warn(
@@ -100,24 +105,24 @@ def regret(
                 "The variable unconverged counts them. For UCRL2, raise max_iterations.",
                 stacklevel=3,
             )
-    settings = {"agent_settings": ("agent", [repr(agent) for agent in players])}
+    settings = {"agent_settings": ("agent", [repr(agent) for agent in players.values()])}
     return xr.Dataset(
-        _variables(recorded, solution, times) | limits | settings | mdp_variables(task),
-        {"agent": list(given), "seed": list(seeds), "step": times, **task.problem.coords},
-        stamp("regret"),
+        _variables(recorded, solution, reached)
+        | (limits_at(reached) if limits_at else {})
+        | settings
+        | mdp_variables(task),
+        recorder.coords() | task.problem.coords,
+        stamp("regret") | recorder.attributes(),
     )
 
 
-def _times(checkpoints: int | Sequence[int], steps: int) -> np.ndarray:
+def _times(checkpoints: int | Sequence[int], steps: int) -> list[int]:
     steps = whole_number("steps", steps)
     if isinstance(checkpoints, Integral):
         count = min(whole_number("checkpoints", checkpoints), steps)
-        require_memory(200.0 * count, f"Recording {count:,} checkpoints", "Use fewer.")
+        require_memory(float(_RECORD_BYTES) * count, f"Recording {count:,} checkpoints", "Use fewer.")
         checkpoints = [steps * index // count for index in range(1, count + 1)]
-    try:
-        return np.array(checkpoint_list(checkpoints, steps), np.int64)
-    except ValueError as error:
-        raise ValueError(str(error).replace("episode", "step")) from None
+    return checkpoint_list(checkpoints, steps, "step")
 
 
 def _continuing(name: str, agent: Agent) -> ContinuingAgent:
@@ -131,29 +136,22 @@ def _continuing(name: str, agent: Agent) -> ContinuingAgent:
     return _CONTINUING_FORMS[type(agent)](prior=agent.prior, likelihood=agent.likelihood)
 
 
-def _knowledge(agent: ContinuingAgent, task: MDP) -> Knowledge:
-    model = read_model(agent.prior, task.problem, agent.likelihood)
-    model.require_covering(task)
-    return agent.starting_knowledge(model, task.likelihood_std)
-
-
-def _bounds(
-    task: MDP, players: list[ContinuingAgent], knowledge: list[Knowledge], steps: np.ndarray, epsilon: float | None
-) -> dict[str, Any]:
-    """The two bounds in the rewards' own units, for the least δ and the widest scale of any UCRL2 agent."""
-    optimists = [(agent, known) for agent, known in zip(players, knowledge, strict=True) if isinstance(agent, UCRL2)]
-    optimists = optimists or [(UCRL2(), _knowledge(UCRL2(), task))]
-    delta, scale = min(agent.delta for agent, _ in optimists), max(float(reward_scale(k)) for _, k in optimists)
+def _bounds(task: MDP, setups: list[ContinuingSetup], epsilon: float | None) -> Callable[[np.ndarray], dict[str, Any]]:
+    """The two bounds by step, in the rewards' own units, for the least δ and the widest scale of any UCRL2 agent."""
+    optimists: Any = [setup for setup in setups if isinstance(setup.agent, UCRL2)] or [ContinuingSetup(task, UCRL2())]
+    delta, scale = (
+        min(each.agent.delta for each in optimists),
+        max(float(reward_scale(each.start)) for each in optimists),
+    )
     epsilon, length = epsilon or scale / 10, diameter(task)
     # Staying put takes no steps, but a task of one state is still a bandit with regret.
     size = scale * 34 * max(length, 1) * task.states * math.sqrt(task.actions)
-    logarithm = np.log(steps / delta)
-    return {
+    return lambda steps: {
         "diameter": length,
         "delta": delta,
         "epsilon": epsilon,
-        "sqrt_bound": ("step", size * np.sqrt(steps * logarithm)),
-        "log_bound": ("step", size**2 * logarithm / epsilon + epsilon * steps),
+        "sqrt_bound": ("step", size * np.sqrt(steps * np.log(steps / delta))),
+        "log_bound": ("step", size**2 * np.log(steps / delta) / epsilon + epsilon * steps),
     }
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bayes_pips import agents
 from bayes_pips.agents import conditional_challenger as conditional
 from bayes_pips.agents.challengers import Tries
+from bayes_pips.agents.continuing import ContinuingUniform, RunState
 from bayes_pips.agents.frequencies import Frequencies, Limits
 from bayes_pips.agents.learners import LearnerState
 from bayes_pips.agents.pips import PIPSState
@@ -27,9 +28,11 @@ from bayes_pips.inference.hamiltonian import Walker
 from bayes_pips.inference.knowledge import Knowledge, Tally
 from bayes_pips.inference.online import CollapsedKnowledge, SampledKnowledge
 from bayes_pips.inference.unit_normal import UnitNormal
+from bayes_pips.mdp.layout import Layout
 from bayes_pips.mdp.logged import Transitions
 from bayes_pips.mdp.planning import Structure
 from bayes_pips.mdp.problem import Labels, Problem
+from bayes_pips.mdp.sparse import SparseTable
 
 # From an attribute to its name in files.
 Fields = dict[str, str]
@@ -57,6 +60,9 @@ SETTINGS = {
     "Uniform": Setting(agents.Uniform, _AGENT),
     "UCBVI": Setting(agents.UCBVI, _AGENT | _fields("delta")),
     "BPIUCBVI": Setting(agents.BPIUCBVI, _AGENT | _fields("delta")),
+    "UCRL2": Setting(agents.UCRL2, _AGENT | _fields("delta max_iterations")),
+    "ContinuingPSRL": Setting(agents.ContinuingPSRL, _AGENT | _fields("schedule moves")),
+    "ContinuingUniform": Setting(ContinuingUniform, _AGENT),
     "ConditionalChallenger": Setting(agents.ConditionalChallenger, _fields("steps")),
     "RejectionChallenger": Setting(agents.RejectionChallenger, _fields("max_draws")),
     "SharpChallenger": Setting(agents.SharpChallenger, _fields()),
@@ -81,6 +87,7 @@ SETTINGS = {
         _fields("concentration reward_low reward_high payoffs reward_mean reward_precision successes failures"),
     ),
     "Problem": Setting(Problem, _fields("initial available continuation reward_range reward_std labels likelihood")),
+    "SparseTable": Setting(SparseTable, _fields("shape keys values by_next_state by_cell")),
     "Labels": Setting(Labels, _fields("states actions")),
     "Declarations": Setting(
         Declarations,
@@ -96,7 +103,8 @@ STATES: dict[type, Fields] = {
     Knowledge: _KNOWLEDGE,
     CollapsedKnowledge: _KNOWLEDGE | _fields("walker refresh_at"),
     SampledKnowledge: _KNOWLEDGE | _fields("walker"),
-    Structure: _fields("initial available successors continuation payoffs"),
+    Structure: _fields("initial available layout continuation payoffs"),
+    Layout: _fields("successors owners first depths"),
     Tally: _fields("counts visits reward_sums reward_squares"),
     UnitNormal: _fields("peak slope curvature"),
     Walker: _fields("position precision least_precision step"),
@@ -113,6 +121,7 @@ STATES: dict[type, Fields] = {
     UCBVIState: _fields("frequencies value"),
     Frequencies: _fields("rows limits"),
     Limits: _fields("low high payoff_span offset horizon"),
+    RunState: _fields("knowledge state steps weights limits began deadline episodes unconverged"),
     Ledger: _fields("starts episodes values unexplained"),
     Transitions: _fields("stage state action next_state terminated count reward scatter"),
 }

@@ -1,93 +1,139 @@
 """Running agents on an MDP over many seeds."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.checks import number, require_memory, whole_number
-from bayes_pips.experiments.recorder import Recorder
-from bayes_pips.experiments.rounds import Cohort, cohorts
+from bayes_pips.checks import require_memory
+from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, seed_list
+from bayes_pips.experiments.loop import EpisodicSetup
+from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
+from bayes_pips.experiments.records import mdp_variables, model_variables
+from bayes_pips.experiments.runner import Runner
+from bayes_pips.io.archives import Arrays
 from bayes_pips.io.files import FilePath, holding
+from bayes_pips.io.results import stamp
+from bayes_pips.io.visited import CELL, DENSE_VARIABLES, RUN, as_dense, as_listed, visited_variables, with_dense_views
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.parallel import core_count, progress_bar
+from bayes_pips.parallel import core_count
 from bayes_pips.precision import in_float64
 
-Agents = Mapping[str, Agent] | Sequence[Agent] | Agent
-MAX_EPISODES = 2**31 - 1
+# Statistics that would take more than this many bytes in full are held only where the runs have been.
+DENSE_BYTES = 2**29
+_DIMS = {name: dims for name, (dims, _) in DENSE_VARIABLES.items()} | {"policy": CELL[:2]}
 
 
-def named_agents(agents: Agents) -> dict[str, Agent]:
-    """Agents by name. Those given without one take their class's."""
-    listed: Any = (
-        list(agents.values())
-        if isinstance(agents, Mapping)
-        else agents
-        if isinstance(agents, list | tuple)
-        else [agents]
-    )
-    if not listed or not all(isinstance(agent, Agent) for agent in listed):
-        raise ValueError(f"agents must be one or more agents, such as agents.PIPS(), not {agents!r}.")
-    names = list(map(str, agents)) if isinstance(agents, Mapping) else [type(agent).__name__ for agent in listed]
-    if len(set(names)) < len(names):
-        raise ValueError(f"Two agents have the same name, in {names}. Pass a dict from names to agents.")
-    return dict(zip(names, listed, strict=True))
+class Simulation(NamedTuple):
+    """The checked arguments of a simulation."""
+
+    mdp: MDP
+    agents: dict[str, Agent]
+    seeds: Sequence[int]
+    times: list[int]
+    exact: bool
+
+    @classmethod
+    def of(
+        cls, mdp: MDP, agents: Agents, episodes: int, seeds: int | Sequence[int], checkpoints: int | Sequence[int]
+    ) -> "Simulation":
+        if not isinstance(mdp, MDP):
+            raise ValueError(f"mdp must be an MDP, not {type(mdp).__name__}. from_gymnasium and read_mdp make one.")
+        times = checkpoint_list(checkpoints, episodes)
+        plan = cls(mdp, named_agents(agents), seed_list(seeds), times, not isinstance(checkpoints, Integral))
+        require_memory(
+            plan.recorded_bytes,
+            f"Recording {len(times)} checkpoints of {plan.runs:,} runs",
+            "Use fewer checkpoints, seeds or agents, or a shorter horizon.",
+        )
+        return plan
+
+    @property
+    def runs(self) -> int:
+        return len(self.agents) * len(self.seeds)
+
+    @property
+    def _dense_bytes(self) -> float:
+        return float(self.mdp.problem.available.size) * (4 * self.mdp.states + 17) * self.runs * len(self.times)
+
+    @property
+    def listed(self) -> bool:
+        return self._dense_bytes > DENSE_BYTES
+
+    @property
+    def recorded_bytes(self) -> float:
+        """At most, as each episode adds at most one transition a stage."""
+        if not self.listed:
+            return self._dense_bytes
+        mdp, played = self.mdp, np.array(self.times, float)
+        possible = np.count_nonzero(mdp.outcomes.probability) / len(mdp.outcomes.probability)
+        transitions, cells = np.minimum(played, possible), np.minimum(played, mdp.states * mdp.actions)
+        records = (12 * transitions + 24 * cells).sum()
+        result = len(played) * (4 * transitions[-1] + 16 * cells[-1] + mdp.states * self.policy_type.itemsize)
+        return self.runs * mdp.problem.horizon * (records + result)
+
+    @property
+    def policy_type(self) -> np.dtype:
+        return np.min_scalar_type(-self.mdp.actions) if self.listed else np.dtype(np.int32)
 
 
-def seed_list(seeds: int | Sequence[int]) -> Sequence[int]:
-    if np.ndim(seeds) == 0 and not isinstance(seeds, range):
-        return range(whole_number("seeds", seeds))
-    listed = [whole_number("Each seed", seed, 0) for seed in seeds]  # type: ignore[union-attr]
-    if not listed or len(set(listed)) < len(listed) or max(listed) >= 2**63:
-        raise ValueError("seeds must be a count, or a list of distinct seeds below 2^63.")
-    return listed
+class SimulationRecorder(Recorder):
+    setups: list[EpisodicSetup]  # type: ignore[assignment]
+
+    def __init__(self, plan: Simulation, folder: FilePath | None, workers: int | None) -> None:
+        self._mdp, self._listed, self._policy_type = plan.mdp, plan.listed, plan.policy_type
+        setup_for = partial(EpisodicSetup, plan.mdp, listed=self._listed, threads=min(core_count(workers), plan.runs))
+        super().__init__(setup_for, plan.agents, plan.seeds, plan.times, folder, plan.exact)
+
+    def _stored(self, job: Job, index: int, record: Arrays) -> Arrays:
+        record = record | {"policy": record["policy"].astype(self._policy_type, copy=False)}
+        if not self._listed:
+            return super()._stored(job, index, as_dense(record, (*self._mdp.problem.available.shape, self._mdp.states)))
+        record = as_listed(record)
+        alike = {name: value for name, value in record.items() if not name.startswith("visited_")}
+        return record | super()._stored(job, index, alike)
+
+    def dataset(self) -> xr.Dataset:
+        mdp, solution, columns = self._mdp, self.setups[0].solution, self.columns()
+        loss = solution.value - columns["value"]
+        columns["correct"] = loss <= solution.tolerance
+        columns["performance"] = np.where(columns["correct"], 1, 1 - loss / (abs(solution.value) or np.nan))
+        runs = xr.Dataset(
+            {name: ((*RUN, *_DIMS.get(name, ())), column) for name, column in columns.items()}
+            | {"agent_settings": ("agent", [repr(setup.agent) for setup in self.setups])}
+            | mdp_variables(mdp)
+            | model_variables([setup.model for setup in self.setups]),
+            self.coords() | mdp.problem.coords,
+            stamp("runs") | self.attributes(),
+        )
+        _warn_of_misses(runs)
+        if not self._listed:
+            return runs
+        records = [
+            [[self.records[agent, seed][episode] for episode in self.times] for seed in self.kept]
+            for agent in range(len(self.names))
+        ]
+        runs = runs.assign(visited_variables(records))
+        return with_dense_views(runs.assign_attrs(visited_shape=np.array([*mdp.problem.available.shape, mdp.states])))
 
 
-def checkpoint_list(checkpoints: int | Sequence[int], episodes: int) -> list[int]:
-    if whole_number("episodes", episodes) > MAX_EPISODES:
-        raise ValueError(f"episodes must be at most {MAX_EPISODES:,}.")
-    if isinstance(checkpoints, Integral):
-        count = min(whole_number("checkpoints", checkpoints), episodes)
-        checkpoints = np.geomspace(episodes, max(episodes / 100, 1), count).round().astype(int).tolist()
-    listed = {whole_number("Each checkpoint", episode) for episode in np.ravel(checkpoints).tolist()} | {episodes}
-    if max(listed) > episodes:
-        raise ValueError(f"The checkpoint {max(listed):,} is after the last episode, {episodes:,}.")
-    return sorted(listed)
-
-
-def recorded_bytes(mdp: MDP, agents: Mapping[str, Agent], seeds: Sequence[int], times: Sequence[int]) -> float:
-    return float(mdp.problem.available.size) * (4 * mdp.states + 17) * len(agents) * len(seeds) * len(times)
-
-
-def plan_runs(
-    mdp: MDP,
-    agents: Agents,
-    episodes: int,
-    seeds: int | Sequence[int],
-    checkpoints: int | Sequence[int],
-    workers: int | None = None,
-) -> tuple[dict[str, Agent], Sequence[int], list[int]]:
-    """The validated agents, seeds and checkpoints of a simulation that fits in memory."""
-    if not isinstance(mdp, MDP):
-        raise ValueError(f"mdp must be an MDP, not {type(mdp).__name__}. from_gymnasium and read_mdp make one.")
-    named, seeds, times = named_agents(agents), seed_list(seeds), checkpoint_list(checkpoints, episodes)
-    runs = len(named) * len(seeds)
-    working = 8 * mdp.states * (len(named) + 6 * min(core_count(workers), runs))
-    require_memory(
-        recorded_bytes(mdp, named, seeds, times) + float(mdp.problem.available.size) * working,
-        f"Recording {len(times)} checkpoints of {runs:,} runs",
-        "Use fewer checkpoints, seeds or agents, or a shorter horizon.",
-    )
-    return named, seeds, times
-
-
-def warn_of_interruption(kept: str, folder: FilePath | None) -> None:
-    advice = "Pass folder= to be able to go on" if folder is None else f"The same call goes on from {folder}"
-    warnings.warn(f"Interrupted. The result holds only {kept}. {advice}.", stacklevel=4)
+def _warn_of_misses(runs: xr.Dataset) -> None:
+    if "challenger_misses" not in runs:
+        return
+    last = runs["challenger_misses"].isel(episode=-1)
+    for name, share in (last.mean("seed") / last["episode"]).to_series().items():
+        if share > 0.01:
+            warnings.warn(
+                f"{name} reached its cap on draws without finding an alternative in {share:.0%} of its episodes. "
+                "challenger_misses counts them. Raise max_draws, unless the prior allows no alternative.",
+                stacklevel=5,
+            )
 
 
 @in_float64
@@ -99,6 +145,7 @@ def simulate(
     seeds: int | Sequence[int],
     checkpoints: int | Sequence[int] = 20,
     folder: FilePath | None = None,
+    executor: Executor | Any = None,
     save_every: float = 60.0,
     progress: bool = True,
     workers: int | None = None,
@@ -113,24 +160,16 @@ def simulate(
             decades. The last is always `episodes`.
         folder: Where each run is saved: every `save_every` seconds, on Ctrl-C and at its end. A later call goes on
             from there, with more episodes, seeds or agents too. Other settings are refused, and so is a second job.
+        executor: A `concurrent.futures.Executor` or a Dask `Client`, in place of the threads.
         workers: Threads. By default, one for each core.
     """
-    plan, save_every = plan_runs(mdp, agents, episodes, seeds, checkpoints, workers), number("save_every", save_every)
+    plan, runner = (
+        Simulation.of(mdp, agents, episodes, seeds, checkpoints),
+        Runner(executor, workers, save_every, progress),
+    )
     with holding(folder):
-        recorder = Recorder(mdp, *plan, folder, exact=not isinstance(checkpoints, Integral))
-        cohort = None
-        try:
-            with progress_bar(len(recorder.jobs) * episodes, "episodes", progress, recorder.played) as bar:
-                for jobs in cohorts(recorder, workers):
-                    cohort = Cohort(recorder, jobs, bar, workers, save_every)
-                    cohort.play()
-        except KeyboardInterrupt:
-            kept = None if cohort is None else cohort.cut_short()
-            if kept is None:
-                raise
-            warn_of_interruption(f"{kept.sizes['seed']} seeds, up to episode {kept['episode'][-1].item():,}", folder)
-            return kept
-        finally:
-            if cohort is not None:
-                cohort.save()
+        recorder = SimulationRecorder(plan, folder, workers)
+        runner.play([recorder])
+    if recorder.interrupted:
+        warn_of_interruption(f"only {recorder.extent()}", folder)
     return recorder.dataset()

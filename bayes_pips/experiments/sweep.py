@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import replace
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.checks import number, require_memory
-from bayes_pips.experiments.dispatch import play_all
+from bayes_pips.checks import require_memory
+from bayes_pips.experiments.arguments import Agents, named_agents
 from bayes_pips.experiments.folders import file_name
-from bayes_pips.experiments.recorder import Recorder
-from bayes_pips.experiments.simulate import Agents, named_agents, plan_runs, recorded_bytes, warn_of_interruption
+from bayes_pips.experiments.recorder import warn_of_interruption
+from bayes_pips.experiments.runner import Runner
+from bayes_pips.experiments.simulate import Simulation, SimulationRecorder
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.files import FilePath, holding
 from bayes_pips.mdp.mdp import MDP
@@ -37,10 +37,11 @@ def sweep(
     executor: Executor | Any = None,
     save_every: float = 60.0,
     progress: bool = True,
+    workers: int | None = None,
 ) -> dict[str, xr.Dataset]:
     """Run each agent with each prior on each MDP and seed. Gives what `simulate` would, for each MDP by name.
 
-    After Ctrl-C it warns, and gives the seeds that every agent has finished, with the attribute `interrupted`.
+    After Ctrl-C it warns, and gives the runs as far as they came, with the attribute `interrupted`.
 
     Args:
         mdps: A dict from names to MDPs. A lone MDP is called "mdp".
@@ -48,37 +49,32 @@ def sweep(
             give a dict from the MDPs' names in its place. The runs are called "agent, prior".
         folder: Where each run is saved, every `save_every` seconds and at its end. A later call does only what is
             missing. Other settings under the same names are refused. Workers need no access to it.
-        executor: A `concurrent.futures.Executor` or a Dask `Client`. By default, a thread for each core.
+        executor: A `concurrent.futures.Executor` or a Dask `Client`. By default, `workers` threads, one for each core.
     """
-    named_mdps, named, save_every = _named_mdps(mdps), named_agents(agents), number("save_every", save_every)
+    named, runner = named_agents(agents), Runner(executor, workers, save_every, progress)
     plans = {
-        name: plan_runs(mdp, _with_priors(named, priors, name), episodes, seeds, checkpoints)
-        for name, mdp in named_mdps.items()
+        name: Simulation.of(mdp, _with_priors(named, priors, name), episodes, seeds, checkpoints)
+        for name, mdp in _named_mdps(mdps).items()
     }
     require_memory(
-        sum(recorded_bytes(named_mdps[name], *plan) for name, plan in plans.items()),
+        sum(plan.recorded_bytes for plan in plans.values()),
         "Recording this sweep",
         "Use fewer checkpoints, or sweep over a few MDPs at a time.",
     )
-    recorders, exact = {}, not isinstance(checkpoints, Integral)
+    recorders = {}
     with ExitStack() as held:
         for name, plan in plans.items():
             own_folder = None if folder is None else Path(folder, file_name(name))
             held.enter_context(holding(own_folder))
             try:
-                recorders[name] = Recorder(named_mdps[name], *plan, own_folder, exact)
+                recorders[name] = SimulationRecorder(plan, own_folder, workers)
             except ValueError as error:
                 raise ValueError(f"On the MDP {name!r}: {error}") from error
-        try:
-            play_all(list(recorders.values()), executor, save_every, progress)
-            results = {name: recorder.dataset() for name, recorder in recorders.items()}
-        except KeyboardInterrupt:
-            kept = {name: recorder.cut_short(recorder.finished_seeds(), 0, {}) for name, recorder in recorders.items()}
-            if not (results := {name: runs for name, runs in kept.items() if runs is not None}):
-                raise
-            warn_of_interruption(
-                ", ".join(f"{runs.sizes['seed']} seeds of {name!r}" for name, runs in results.items()), folder
-            )
+        runner.play(list(recorders.values()))
+    kept = {name: recorder for name, recorder in recorders.items() if recorder.kept}
+    if any(recorder.interrupted for recorder in kept.values()):
+        warn_of_interruption("only " + "; ".join(f"{each.extent()} of {name!r}" for name, each in kept.items()), folder)
+    results = {name: recorder.dataset() for name, recorder in kept.items()}
     if priors is None:
         return results
     parts = {

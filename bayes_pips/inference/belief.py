@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bayes_pips.inference.distributions import log_beta
 from bayes_pips.inference.samplers import gamma_rows
 from bayes_pips.inference.unit_normal import UnitNormal
+from bayes_pips.mdp.layout import Layout
 from bayes_pips.mdp.planning import Parameters
 
 # A draw in the coordinates where the posterior is a product: each row's gamma variates, then each mean
@@ -30,12 +31,13 @@ class Belief:
     rewards: UnitNormal
     low: Float[Array, "#stage state action"]
     width: Float[Array, "#stage state action"]
+    layout: Layout
     fractional: bool = field(metadata={"static": True})
     coin_stages: int = field(default=0, metadata={"static": True})
     outcomes: int = field(default=0, metadata={"static": True})
 
     def with_coins(self, coins: Float[Array, "#stage state action 2"]) -> "Belief":
-        rows = _stacked(self.concentration, coins)
+        rows = self._stacked(self.concentration, coins)
         return replace(self, concentration=rows, coin_stages=len(coins), outcomes=self.concentration.shape[-1])
 
     @property
@@ -51,16 +53,17 @@ class Belief:
         return jnp.concatenate([gammas.ravel(), units.ravel()])
 
     def assemble(self, gammas: Array, units: Array) -> Parameters:
-        rows = gammas * (1 / gammas.sum(-1, keepdims=True))
+        rows = self.layout.normalised(gammas)
         if self.coin_stages:
-            rows, units = rows[: -self.coin_stages, ..., : self.outcomes], rows[-self.coin_stages :, ..., 0]
+            units = self.layout.first_entries(rows[-self.coin_stages :])
+            rows = rows[: -self.coin_stages, ..., : self.outcomes]
         return Parameters(rows, self.low + self.width * units)
 
     def slopes(self, gradient: Parameters) -> tuple[Array, Array]:
         """A gradient in the parameters, as gradients in the normalised rows and in the unit rewards."""
         units = gradient.rewards * self.width
         if self.coin_stages:
-            return _stacked(gradient.transitions, units[..., None]), jnp.zeros_like(units)
+            return self._stacked(gradient.transitions, units[..., None]), jnp.zeros_like(units)
         return gradient.transitions, units
 
     def parameters(self, point: Point) -> Parameters:
@@ -68,7 +71,7 @@ class Belief:
 
     def variates(self, key: PRNGKeyArray, precision: Any = jnp.float32) -> tuple[Array, Array]:
         row_key, reward_key = jax.random.split(key)
-        gammas = gamma_rows(row_key, self.concentration, precision, fractional=self.fractional)
+        gammas = gamma_rows(row_key, self.concentration, precision, fractional=self.fractional, layout=self.layout)
         return gammas, self.rewards.sample(reward_key, precision)
 
     def sample(self, key: PRNGKeyArray, precision: Any = jnp.float32) -> Parameters:
@@ -80,14 +83,14 @@ class Belief:
 
     def log_mass(self) -> Float[Array, ""]:
         """The log normaliser: each row's multivariate beta function, and each reward's mass."""
-        return log_beta(self.concentration).sum() + self.rewards.log_mass().sum()
+        return log_beta(self.concentration, self.layout).sum() + self.rewards.log_mass().sum()
 
     def tempered(self, power: Array) -> "Belief":
         """Wider by 1/`power` in variance. Unlike a smaller η, this gives the prior little more say in the rows."""
         peak, slope, curvature = self.rewards
         rewards = UnitNormal(peak, power * slope, power * curvature)
         # An outcome that was never seen would never be drawn, so a row's unseen outcomes keep a visit between them.
-        least = jnp.minimum(self.concentration, 1 / self.concentration.shape[-1])
+        least = jnp.minimum(self.concentration, 1 / self.layout.widest(self.concentration))
         return replace(
             self, concentration=jnp.maximum(power * self.concentration, least), rewards=rewards, fractional=True
         )
@@ -95,7 +98,8 @@ class Belief:
     def with_rewards(self, rewards: UnitNormal) -> "Belief":
         return replace(self, rewards=rewards)
 
-
-def _stacked(rows: Array, coins: Array) -> Array:
-    width = max(rows.shape[-1], 2)
-    return jnp.concatenate([jnp.pad(part, [(0, 0)] * 3 + [(0, width - part.shape[-1])]) for part in (rows, coins)])
+    def _stacked(self, rows: Array, coins: Array) -> Array:
+        width = max(rows.shape[-1], 2)
+        return jnp.concatenate(
+            [jnp.pad(rows, [(0, 0)] * 3 + [(0, width - rows.shape[-1])]), self.layout.leading(coins, width)]
+        )

@@ -1,6 +1,8 @@
 """The conjugate shortcut: a prior's parameters, read from its NumPyro model."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.solution import solve
+from bayes_pips.mdp.sparse import SparseTable, Table, as_array, entries, lookup, row_sums
 from bayes_pips.mdp.statistics import Statistics
 
 # A sample mean this many standard errors outside the prior's range contradicts the prior.
@@ -29,13 +32,14 @@ class ConjugatePrior:
 
     Those are uniform, or normal with `reward_mean` and `reward_precision`, or for Bernoulli rewards beta with
     `successes` and `failures`. A known reward has equal ends, and `payoffs` are known rewards that come with the
-    transition. A stage axis of length 1 means that the stages share those parameters.
+    transition. Those and `concentration` are tables over (stage, state, action, next state).
+    A stage axis of length 1 means that the stages share those parameters.
     """
 
-    concentration: Float[np.ndarray, "#stage state action state"]
+    concentration: Table
     reward_low: Float[np.ndarray, "#stage state action"]
     reward_high: Float[np.ndarray, "#stage state action"]
-    payoffs: Float[np.ndarray, "#stage state action state"] | None = None
+    payoffs: Table | None = None
     reward_mean: Float[np.ndarray, "#stage state action"] | None = None
     reward_precision: Float[np.ndarray, "#stage state action"] | None = None
     successes: Float[np.ndarray, "#stage state action"] | None = None
@@ -45,22 +49,42 @@ class ConjugatePrior:
     def knows_rewards(self) -> bool:
         return np.array_equal(self.reward_low, self.reward_high)
 
-    def require_support(self, happened: np.ndarray, problem: Problem, source: str) -> None:
+    @cached_property
+    def widths(self) -> Float[np.ndarray, "#stage state action"]:
+        """The number of possible next states in each row."""
+        rows = self.concentration
+        return row_sums(rows > 0 if isinstance(rows, np.ndarray) else replace(rows, values=1.0 * (rows.values > 0)))
+
+    @cached_property
+    def allows_all(self) -> bool:
+        return bool((self.widths == self.concentration.shape[-1]).all())
+
+    def possible_payoffs(self) -> Table | None:
+        """The payoffs, which are 0 wherever a sparse prior rules the transition out."""
+        if self.payoffs is None or isinstance(self.concentration, np.ndarray):
+            return as_array(self.payoffs)
+        where = entries(self.concentration, len(self.payoffs))[0]
+        shape = (max(len(self.payoffs), len(self.concentration)), *self.payoffs.shape[1:])
+        return SparseTable.of(shape, where, lookup(self.payoffs, where))
+
+    def require_support(self, happened: Table, problem: Problem, source: str) -> None:
         """Refuse transitions that the prior rules out. `source` says where they were found."""
-        excluded = (happened > 0) & (self.concentration == 0)
-        if excluded.any():
-            target = problem.labels.states[np.argwhere(excluded)[0, -1]]
+        if self.allows_all:
+            return
+        where = entries(happened, len(self.concentration))[0]
+        if (excluded := lookup(self.concentration, where) == 0).any():
+            origin, target = problem.labels.first_of(where, excluded, problem.horizon), where[3][excluded.argmax()]
             raise ValueError(
-                f"The prior's support rules out the transition from {problem.labels.first(excluded)} to state "
-                f"{target!r}, but {source}. Widen the support."
+                f"The prior's support rules out the transition from {origin} to state "
+                f"{problem.labels.states[target]!r}, but {source}. Widen the support."
             )
 
     def require_covering(self, mdp: MDP) -> None:
         """Refuse an MDP to which the posterior could not converge."""
-        problem = mdp.problem
-        self.require_support(mdp.transitions, problem, "the MDP can make it")
-        known = 0 if self.payoffs is None else np.einsum("...i,...i", mdp.transitions, self.payoffs)
-        slack = 1e-9 * (mdp.outcomes.probability * np.abs(mdp.outcomes.reward)).sum(-1)
+        problem, transitions = mdp.problem, mdp.outcomes.by_next_state()
+        self.require_support(transitions, problem, "the MDP can make it")
+        known = 0 if self.payoffs is None else row_sums(transitions, self.payoffs)
+        slack = 1e-9 * mdp.outcomes.expect(np.abs(mdp.outcomes.reward))
         means = mdp.rewards - known
         outside = problem.available & ((means < self.reward_low - slack) | (means > self.reward_high + slack))
         if outside.any():
@@ -83,18 +107,21 @@ class ConjugatePrior:
             )
 
     def require_matching_stages(self, mdp: MDP) -> None:
-        for name, own, true in (
-            ("transitions", self.concentration, mdp.transitions),
-            ("rewards", self.reward_low, mdp.rewards),
-        ):
-            if len(own) > 1 or (name == "rewards" and self.knows_rewards):
-                continue
-            usable = mdp.available.reshape(*mdp.available.shape, *[1] * (true.ndim - 3))
-            differs = usable & ~np.isclose(true, true.max(0, where=usable, initial=-np.inf), atol=1e-12)
-            if differs.any():
+        listings = {}
+        if len(self.concentration) == 1:
+            listings["transitions"] = entries(mdp.outcomes.by_next_state())
+        if len(self.reward_low) == 1 and not self.knows_rewards:
+            listings["rewards"] = (cells := np.nonzero(mdp.outcomes.available)), mdp.mean_rewards[cells]
+        for name, (where, values) in listings.items():
+            group = np.unique(np.ravel_multi_index(where[1:], mdp.outcomes.shape[1 : len(where)]), return_inverse=True)[
+                1
+            ]
+            greatest = np.full(len(values), -np.inf)
+            np.maximum.at(greatest, group, values)
+            if (differs := ~np.isclose(values, greatest[group], atol=1e-12)).any():
                 raise ValueError(
                     f"The prior shares {name} between stages, but the MDP's change with the stage, as at "
-                    f"{mdp.labels.first(differs)}. Use a prior without shared stages."
+                    f"{mdp.labels.first_of(where, differs, mdp.problem.horizon)}. Use a prior without shared stages."
                 )
 
     def require_plausible_means(self, statistics: Statistics, reward_std: float) -> None:
@@ -102,8 +129,8 @@ class ConjugatePrior:
         sums = visits * statistics.reward_means
         if self.payoffs is not None:
             # A step without a next state has no known reward to compare with.
-            whole = visits == statistics.transition_counts.sum(-1)
-            sums = whole * (sums - np.einsum("...i,...i", statistics.transition_counts, self.payoffs))
+            whole = visits == row_sums(statistics.counts)
+            sums = whole * (sums - row_sums(statistics.counts, self.payoffs))
         if len(self.reward_low) == 1:
             visits, sums = visits.sum(0, keepdims=True), sums.sum(0, keepdims=True)
         excess = np.maximum(visits * self.reward_low - sums, sums - visits * self.reward_high)
@@ -143,7 +170,10 @@ def conjugate_cells(sites: dict[str, Site], problem: Problem, xp: Any = np) -> C
     def table(name: str, values: Any) -> Any:
         shape = np.shape(sites[name]["value"])
         staged = len(shape) == 4 or (name == "rewards" and len(shape) == 3)
-        return xp.broadcast_to(xp.array(values, dtype=float), shape if staged else (1, *shape))
+        shape = shape if staged else (1, *shape)
+        if xp is np and isinstance(values, SparseTable) and values.size == math.prod(shape):
+            return values if values.shape == shape else values.reshape(*shape)
+        return xp.broadcast_to(xp.array(as_array(values), dtype=float), shape)
 
     rows, law = law_of(sites["transitions"]), law_of(sites["rewards"])
     if not isinstance(rows, dist.Dirichlet | SparseDirichlet):

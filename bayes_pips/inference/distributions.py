@@ -4,12 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
 from bayes_pips.inference.samplers import gamma_rows
+from bayes_pips.mdp.arrays import is_sparse, sparse_rows
+from bayes_pips.mdp.layout import DENSE, Layout
+from bayes_pips.mdp.sparse import as_array
 
 
 class _Face(constraints.Constraint):
@@ -81,36 +85,44 @@ class _OntoFace(Transform):
 biject_to.register(_Face, lambda face: _OntoFace(face.allowed))
 
 
-def log_beta(concentration: Array) -> Array:
+def log_beta(concentration: Array, layout: Layout = DENSE) -> Array:
     """Each row's log multivariate beta function, over its positive entries."""
-    return gammaln(jnp.where(concentration > 0, concentration, 1)).sum(-1) - gammaln(concentration.sum(-1))
+    return layout.total(gammaln(jnp.where(concentration > 0, concentration, 1))) - gammaln(layout.total(concentration))
 
 
 class SparseDirichlet(Distribution):
-    """A Dirichlet in which a concentration of 0 marks an impossible outcome."""
+    """A Dirichlet in which a concentration of 0 marks an impossible outcome.
+
+    The rows of a prior may be SciPy sparse: `([stage,] state, action, next_state)`, `(state·action, next_state)`, or a
+    list with a matrix for each action. A conjugate posterior then needs no dense array.
+    """
 
     arg_constraints = {"concentration": constraints.independent(constraints.nonnegative, 1)}
 
     def __init__(self, concentration: Any, *, validate_args: bool | None = None) -> None:
-        self.concentration = concentration
-        shape = jnp.shape(concentration)
-        super().__init__(shape[:-1], shape[-1:], validate_args=validate_args)
+        self.concentration = sparse_rows(concentration) if is_sparse(concentration) else concentration
+        shape = np.shape(self.concentration)
+        super().__init__(shape[:-1], shape[-1:], validate_args=not is_sparse(self.concentration) and validate_args)
+
+    @property
+    def dense(self) -> Any:
+        return as_array(self.concentration)
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)
     def support(self) -> Any:  # type: ignore[override]
-        return _Face(self.concentration > 0)
+        return _Face(self.dense > 0)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:  # type: ignore[override]
-        concentration = jnp.broadcast_to(jnp.asarray(self.concentration, float), self.shape(sample_shape))
+        concentration = jnp.broadcast_to(jnp.asarray(self.dense, float), self.shape(sample_shape))
         gammas = gamma_rows(key, concentration, concentration.dtype, fractional=True)
         return gammas / gammas.sum(-1, keepdims=True)
 
     def log_prob(self, value: Any) -> Array:  # type: ignore[override]
-        allowed = self.concentration > 0
-        terms = xlogy(jnp.where(allowed, self.concentration - 1, 0), jnp.where(allowed, value, 1))
-        log_prob = terms.sum(-1) - log_beta(self.concentration)
+        allowed = (concentration := self.dense) > 0
+        terms = xlogy(jnp.where(allowed, concentration - 1, 0), jnp.where(allowed, value, 1))
+        log_prob = terms.sum(-1) - log_beta(concentration)
         return jnp.where(jnp.all(allowed | (value == 0), -1), log_prob, -jnp.inf)
 
     @property
     def mean(self) -> Array:
-        return self.concentration / self.concentration.sum(-1, keepdims=True)
+        return (concentration := self.dense) / concentration.sum(-1, keepdims=True)

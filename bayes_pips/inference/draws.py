@@ -12,14 +12,17 @@ from bayes_pips.inference.likelihood import log_likelihood, with_noise_site
 from bayes_pips.inference.model import CELL_SITES, Model
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.sparse import as_array
 
 # Site values with one leading axis of draws. Transitions are in the layout of the posterior's knowledge.
 Draws = dict[str, np.ndarray]
 
 
-def labelled_draws(sites: Draws, chains: int, knowledge: Knowledge, problem: Problem) -> xr.Dataset:
+def labelled_draws(sites: Draws, chains: int, knowledge: Knowledge, problem: Problem, sparse: bool) -> xr.Dataset:
     by_chain: Any = {name: values.reshape(chains, -1, *values.shape[1:]) for name, values in sites.items()}
-    group = knowledge.labelled(Parameters(*(by_chain.pop(name) for name in CELL_SITES)), problem, ("chain", "draw"))
+    group = knowledge.labelled(
+        Parameters(*(by_chain.pop(name) for name in CELL_SITES)), problem, ("chain", "draw"), sparse
+    )
     for name, values in by_chain.items():
         group[name] = (("chain", "draw", *(f"{name}_dim_{axis}" for axis in range(values.ndim - 2))), values)
     return group
@@ -29,11 +32,11 @@ def draw_log_densities(sites: Draws, model: Model, knowledge: Knowledge, eta: fl
     """Each draw's log prior density, and its η-scaled log likelihood."""
     cells, tally = model.cells, knowledge.tally_by_next_state()
     # A probability that has underflowed would make a Dirichlet's density infinite.
-    rows = np.maximum(knowledge.by_next_state(sites["transitions"]), 1e-300 * (cells.concentration > 0))
+    rows = np.maximum(knowledge.by_next_state(sites["transitions"]), 1e-300 * (as_array(cells.concentration) > 0))
     values = sites | {"transitions": rows}
     if cells.knows_rewards:
         del values["rewards"]
-    known = {"rewards": cells.reward_low if cells.payoffs is None else cells.payoffs}
+    known = {"rewards": cells.reward_low if cells.payoffs is None else as_array(cells.payoffs)}
 
     def densities(draw: dict[str, Any]) -> tuple[Any, Any]:
         log_prior = log_density(with_noise_site(model.prior), (model.problem,), {}, draw)[0]

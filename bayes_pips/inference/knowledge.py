@@ -1,5 +1,6 @@
 """A conjugate prior and its data, as arrays for compiled code. This is all that an agent sees."""
 
+import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -10,12 +11,16 @@ import xarray as xr
 from jax.scipy.special import rel_entr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bayes_pips.checks import require_memory
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior
 from bayes_pips.inference.unit_normal import UnitNormal
+from bayes_pips.mdp.layout import DENSE, Layout, block_width
 from bayes_pips.mdp.planning import Parameters, Structure, pool_stages
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.rollout import Episode
+from bayes_pips.mdp.sparse import SparseTable, Table, dense_if_small, entries, row_sums
+from bayes_pips.mdp.statistics import Statistics
 
 
 class Tally(NamedTuple):
@@ -43,22 +48,27 @@ class Knowledge:
     fractional: bool = field(metadata={"static": True})
 
     @classmethod
-    def before_data(cls, prior: ConjugatePrior, problem: Problem, reward_std: float, fixed: bool = True) -> "Knowledge":
-        """Unless the prior is `fixed`, the layout leaves room for `with_prior`."""
-        possible = prior.concentration > 0
-        widest = int(possible.sum(-1).max())
+    def before_data(
+        cls, prior: ConjugatePrior, problem: Problem, reward_std: float, fixed: bool = True, blocks: bool = True
+    ) -> "Knowledge":
+        """Unless the prior is `fixed`, the layout is dense, to leave room for `with_prior`."""
+        layout, widths = DENSE, prior.widths.max(0).astype(int).ravel()
         # Listing each cell's successors pays for its indexing once it halves the rows.
-        listed = fixed and 2 * widest <= problem.states
-        successors = np.argsort(~possible, -1, kind="stable")[..., :widest].astype(np.int32) if listed else None
-        concentration, continuation, payoffs = (
-            None if table is None else _by_outcome(table, successors)
-            for table in (prior.concentration, problem.continuation, prior.payoffs)
-        )
+        if fixed and (2 * widths.max() <= problem.states or (blocks and block_width(widths))):
+            layout = Layout.of(prior.concentration.shape, entries(prior.concentration)[0], blocks=blocks)[0]
         cells = problem.available.shape
-        tally: Any = (np.zeros((*cells, widest if listed else problem.states)), *np.zeros((3, *cells)))
-        structure: Any = (problem.initial, problem.available, successors, continuation, payoffs)
+        rows = (problem.horizon, *(prior.concentration if layout.successors is None else layout.successors).shape[1:])
+        require_memory(
+            16.0 * math.prod(rows),
+            f"A posterior over {problem.states:,} states, {problem.actions:,} actions and {problem.horizon:,} stages",
+            "Declare the prior's support, shorten the horizon, or merge states.",
+        )
+        concentration = layout.place(prior.concentration)
+        known = (None if table is None else layout.gather(table) for table in (problem.continuation, prior.payoffs))
+        structure: Any = (problem.initial, problem.available, layout, *known)
+        tally: Any = (np.broadcast_to(0.0, shape) for shape in (rows, cells, cells, cells))
         shapes = [
-            prior.concentration[possible],
+            concentration[concentration > 0],
             *([] if prior.successes is None else [prior.successes, prior.failures]),
         ]
         fields: Any = _prior_fields(prior, np) | {"concentration": concentration, "reward_std": np.float64(reward_std)}
@@ -70,17 +80,21 @@ class Knowledge:
             self, **_prior_fields(prior, jnp), reward_std=self.reward_std if reward_std is None else reward_std
         )
 
+    @property
+    def layout(self) -> Layout:
+        return self.structure.layout
+
     def given(
-        self, counts: np.ndarray, reward_means: np.ndarray, reward_squares: np.ndarray | None = None, visits: Any = None
+        self, counts: Table, reward_means: np.ndarray, reward_squares: np.ndarray | None = None, visits: Any = None
     ) -> Self:
         """The same prior with other data, which must lie in its support.
 
         `visits` exceed the counts where a log has steps whose next state is unknown.
         """
-        visits = counts.sum(-1, dtype=float) if visits is None else np.asarray(visits, float)
+        visits = np.asarray(row_sums(counts) if visits is None else visits, float)
         squares = visits * reward_means**2 if reward_squares is None else reward_squares
         tally: Any = (
-            _by_outcome(counts, self.structure.successors).astype(float),
+            self.layout.place(counts),
             visits,
             visits * reward_means,
             squares,
@@ -90,12 +104,22 @@ class Knowledge:
     def weighted(self, transitions: Any = 1.0, rewards: Any = 1.0) -> Self:
         """With each cell's transitions, and its rewards, counted at these weights. Frequencies and means stay."""
         counts, *of_rewards = self.tally
-        weighted = Tally(counts * jnp.expand_dims(transitions, -1), *(part * rewards for part in of_rewards))
+        weighted = Tally(
+            counts * self.layout.spread(jnp.asarray(transitions)), *(part * rewards for part in of_rewards)
+        )
         return replace(self, tally=weighted)
 
     def refreshed(self, key: PRNGKeyArray, episode: Array) -> Self:
         """Called before each episode. A closed form is always up to date."""
         return self
+
+    @property
+    def learnt(self) -> Any:
+        """The part that episodes change. Compiled code hands back only this, as each array costs a copy."""
+        return self.tally
+
+    def having(self, learnt: Any) -> Self:
+        return replace(self, tally=learnt)
 
     @property
     def data(self) -> "Knowledge":
@@ -115,15 +139,11 @@ class Knowledge:
         """Add one episode, whose transitions must lie in the prior's support."""
         stages = jnp.arange(len(episode.states))
         cells = (stages, episode.states, episode.actions)
-        outcomes = episode.next_states
-        if (successors := self.structure.successors) is not None:
-            listed = successors[jnp.minimum(stages, len(successors) - 1), episode.states, episode.actions]
-            outcomes = (listed == episode.next_states[:, None]).argmax(-1)
         steps = episode.alive.astype(float)
         rewards = steps * episode.rewards
         counts, visits, sums, squares = self.tally
         tally = Tally(
-            counts.at[(*cells, outcomes)].add(steps),
+            counts.at[(stages, *self.layout.locate(*cells, episode.next_states))].add(steps),
             visits.at[cells].add(steps),
             sums.at[cells].add(rewards),
             squares.at[cells].add(rewards**2),
@@ -132,32 +152,45 @@ class Knowledge:
 
     def by_next_state(self, rows: Any) -> np.ndarray:
         """Rows over outcomes, with any leading axes, as rows over next states."""
-        if self.structure.successors is None:
-            return np.asarray(rows)
-        table = np.zeros((*rows.shape[:-1], len(self.structure.initial)), rows.dtype)
-        np.put_along_axis(table, np.broadcast_to(self.structure.successors, rows.shape), rows, -1)
-        return table
+        return self.layout.by_next_state(np.asarray(rows), len(self.structure.initial))
+
+    def statistics(self, problem: Problem) -> Statistics:
+        """The data. A visit whose next state is unknown is in the rewards' means, but not in the counts."""
+        _, visits, sums, squares = map(np.asarray, self.tally)
+        shape = (*visits.shape, visits.shape[1])
+        counts = dense_if_small(SparseTable.of(shape, *self.layout.entries(self.tally.counts)))
+        return Statistics(counts, sums / np.where(visits > 0, visits, 1), squares, problem)
 
     def tally_by_next_state(self) -> Tally:
         counts: Any = self.by_next_state(self.tally.counts)
         return self.tally._replace(counts=counts)
 
-    def labelled(self, parameters: Parameters, problem: Problem, leading: tuple[str, ...] = ()) -> xr.Dataset:
-        """`transitions` and mean `rewards` for every stage. A last stage without rows takes the prior's mean."""
+    def labelled(
+        self, parameters: Parameters, problem: Problem, leading: tuple[str, ...] = (), sparse: bool = False
+    ) -> xr.Dataset:
+        """`transitions` and mean `rewards` for every stage. A last stage without rows takes the prior's mean.
+
+        `sparse` lists the possible transitions along one dimension, and shared stages only once.
+        """
         rows, rewards = map(np.asarray, parameters)
         if rows.shape[-4] < len(self.concentration):
-            last = np.asarray(self.concentration[-1:] / self.concentration[-1:].sum(-1, keepdims=True))
+            last = np.asarray(self.layout.normalised(self.concentration[-1:]))
             rows = np.concatenate([rows, np.broadcast_to(last, (*rows.shape[:-4], *last.shape))], -4)
         if self.structure.payoffs is not None:
-            rewards = rewards + np.einsum("...i,...i", rows, self.structure.payoffs)
+            rewards = rewards + np.asarray(self.layout.total(rows * np.asarray(self.structure.payoffs)))
         cells, dims = (*rows.shape[:-4], *problem.available.shape), (*leading, *problem.coords)
-        return xr.Dataset(
-            {
-                "transitions": (dims, np.broadcast_to(self.by_next_state(rows), (*cells, problem.states))),
-                "rewards": (dims[:-1], np.broadcast_to(rewards, cells)),
-            },
-            {**dict(zip(leading, map(np.arange, cells), strict=False)), **problem.coords},
-        )
+        coords = {**dict(zip(leading, map(np.arange, cells), strict=False)), **problem.coords}
+        if sparse:
+            where, possible = self.layout.entries(self.concentration)[0], np.asarray(self.concentration) > 0
+            transitions = (*leading, "transition"), rows[..., possible]
+            for dim, index in zip(problem.coords, where, strict=True):
+                coords[f"transition_{dim}"] = ("transition", coords[dim][index])  # type: ignore[assignment]
+            del coords["next_state"]
+        else:
+            size = 8.0 * math.prod((*rows.shape[:-3], *cells[-2:], problem.states))
+            require_memory(size, "Dense transitions", "Merge states, or for draws pass sparse=True.")
+            transitions = dims, np.broadcast_to(self.by_next_state(rows), (*cells, problem.states))
+        return xr.Dataset({"transitions": transitions, "rewards": (dims[:-1], np.broadcast_to(rewards, cells))}, coords)
 
     @property
     def visited(self) -> Bool[Array, "stage state"]:
@@ -171,7 +204,7 @@ class Knowledge:
     @property
     def row_visits(self) -> Float[Array, "#stage state action"]:
         """The transitions seen from each cell. A visit whose next state is unknown says nothing of the row."""
-        return self.row_counts.sum(-1)
+        return self.layout.total(self.row_counts)
 
     @property
     def row_stages(self) -> int:
@@ -187,12 +220,12 @@ class Knowledge:
 
     def belief(self, eta: Any = 1.0, *, every_row: bool = False) -> Belief:
         """The posterior with the likelihood raised to the power η, over the rows that affect a return."""
-        visits, means = self.reward_data()
+        (visits, means), layout = self.reward_data(), self.layout._replace(successors=None)
         concentration = (self.concentration + eta * self.row_counts)[: None if every_row else self.row_stages]
         if self.coins is not None:
             unused = UnitNormal(*jnp.zeros((3, *visits.shape)))
             tosses = eta * visits[..., None] * jnp.clip(jnp.stack([means, 1 - means], -1), 0, 1)
-            belief = Belief(concentration, unused, self.reward_low, self.reward_width, self.fractional)
+            belief = Belief(concentration, unused, self.reward_low, self.reward_width, layout, self.fractional)
             return belief.with_coins(self.coins + tosses)
         curvature = eta * visits * (self.reward_width / self.reward_std) ** 2
         rewards = (
@@ -200,22 +233,21 @@ class Knowledge:
             if self.reward_prior is None
             else self.reward_prior.times(means, curvature)
         )
-        return Belief(concentration, rewards, self.reward_low, self.reward_width, self.fractional)
+        return Belief(concentration, rewards, self.reward_low, self.reward_width, layout, self.fractional)
 
     def empirical(self) -> Parameters:
         """M̂. An unvisited cell has the prior's mean row and its least reward, and means are clipped to its range."""
         counts = self.row_counts
-        rows = jnp.where(counts.sum(-1, keepdims=True) > 0, counts, self.concentration)
+        rows = jnp.where(self.layout.spread(self.row_visits > 0), counts, self.concentration)
         rewards = self.reward_low + self.reward_width * jnp.clip(self.reward_data()[1], 0, 1)
-        return Parameters(rows * (1 / rows.sum(-1, keepdims=True)), rewards)
+        return Parameters(self.layout.normalised(rows), rewards)
 
     def divergence(self, model: Parameters, other: Parameters, least: Any = 0.0) -> Float[Array, "stage state action"]:
         """KL(model ‖ other) for one visit to each cell, with `other`'s probabilities raised to at least `least`."""
         horizon = len(self.structure.available)
         rows = model.transitions[: self.row_stages]
-        terms = jnp.where(rows > 0, rows * jnp.log(rows / jnp.maximum(other.transitions[: len(rows)], least)), 0).sum(
-            -1
-        )
+        others = jnp.maximum(other.transitions[: len(rows)], least)
+        terms = self.layout.total(jnp.where(rows > 0, rows * jnp.log(rows / others), 0))
         # The last stage's next state tells something only if its row is shared or carries rewards.
         shared = len(self.concentration) < horizon
         stages = horizon if shared or self.structure.payoffs is not None else horizon - 1
@@ -247,7 +279,3 @@ def _prior_fields(prior: ConjugatePrior, xp: Any) -> dict[str, Any]:
         "reward_prior": normal,
         "coins": coins,
     }
-
-
-def _by_outcome(table: np.ndarray, successors: Any) -> np.ndarray:
-    return table if successors is None else np.take_along_axis(table, np.asarray(successors), -1)

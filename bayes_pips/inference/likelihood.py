@@ -36,7 +36,7 @@ def log_likelihood(problem: Problem, tally: Tally, sites: dict[str, Any], reward
     rows, means = sites["transitions"], sites["rewards"]
     total = (tally.counts * jnp.log(jnp.where(tally.counts > 0, rows, 1))).sum()
     # Rewards that come with the transition add nothing to what the transition says.
-    if jnp.ndim(means) == 4:
+    if np.ndim(means) == 4:
         return total
     if problem.likelihood == "bernoulli":
         low, high = problem.reward_range
@@ -57,7 +57,7 @@ def _gaussian(tally: Tally, means: Array, reward_std: Array) -> Float[Array, ""]
 def log_marginal(knowledge: Knowledge, eta: Any = 1.0) -> Float[Array, ""]:
     """log ∫ likelihood^η over a conjugate prior, with gradients in that prior's parameters."""
     belief, prior = knowledge.belief(eta, every_row=True), knowledge.belief(0.0, every_row=True)
-    total = (log_beta(belief.concentration) - log_beta(prior.concentration)).sum()
+    total = (log_beta(belief.concentration, belief.layout) - log_beta(prior.concentration, prior.layout)).sum()
     if knowledge.coins is not None or knowledge.structure.payoffs is not None:
         return total
     visits, means = knowledge.reward_data()

@@ -1,7 +1,6 @@
 """Reading a prior: checking its sites, and choosing the path to its posterior."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from bayes_pips.checks import require_memory
 from bayes_pips.inference import priors
 from bayes_pips.inference.conjugate import ConjugatePrior, Site, conjugate_cells, is_constant, law_of
+from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import LIKELIHOODS, with_noise_site
 from bayes_pips.inference.priors import Prior
@@ -18,6 +18,7 @@ from bayes_pips.inference.program import BATCH, Program, forward_draws, is_laten
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.sparse import SparseTable, as_array
 from bayes_pips.precision import compiled, in_float64
 
 CELL_SITES = ("transitions", "rewards")
@@ -31,6 +32,9 @@ class Model:
 
     `cells` is the prior itself if that is conjugate. Otherwise it is an outline, with the prior's support, shared
     stages and reward bounds. `fills_outline` says that the prior is known to allow every MDP in it.
+
+    A sampled prior is traced at once, as the variables that it reads may change: `program` has every latent site, and
+    `hyperparameters` those of the collapsed path. Without `blocks`, rows are padded however unequal they are.
     """
 
     prior: Prior
@@ -40,23 +44,12 @@ class Model:
     fills_outline: bool = True
     has_factor: bool = False
     learns_noise: bool = False
-
-    @cached_property
-    def program(self) -> Program:
-        """Every latent site."""
-        return Program(with_noise_site(self.prior), self.problem)
-
-    @cached_property
-    def hyperparameters(self) -> Program:
-        return Program(with_noise_site(self.prior), self.problem, CELL_SITES)
-
-    def traced(self) -> "Model":
-        """With the sampler's program made now. The variables that a prior reads may change before it is sampled."""
-        _ = self.hyperparameters if self.method == "collapsed" else self.program
-        return self
+    program: Any = None
+    hyperparameters: Any = None
+    blocks: bool = True
 
     def knowledge(self, reward_std: float) -> Knowledge:
-        return Knowledge.before_data(self.cells, self.problem, reward_std, self.method == "conjugate")
+        return Knowledge.before_data(self.cells, self.problem, reward_std, self.method == "conjugate", self.blocks)
 
     def require_covering(self, mdp: MDP) -> None:
         self.cells.require_covering(mdp)
@@ -84,27 +77,36 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
         raise ValueError(f"prior must be a NumPyro model, such as priors.paper(), not {prior!r}.")
     if any(prior is getattr(priors, name) for name in priors.__all__):
         raise ValueError(f"prior must be priors.{describe(prior)}(), with the parentheses.")
-    require_memory(
-        40.0 * problem.available.size * problem.states,
-        f"A posterior over {problem.states:,} states, {problem.actions:,} actions and {problem.horizon:,} stages",
-        "Shorten the horizon, or merge states.",
-    )
     prior, problem = prior or priors.paper(), replace(problem, likelihood=likelihood)
     found = _Dependencies(with_noise_site(prior), problem)
     if found.known_rewards and likelihood == "bernoulli":
         raise ValueError("A prior that knows the rewards has no use for a Bernoulli likelihood. Leave likelihood out.")
-    if found.cells is not None and not found.hyperparameters:
+    conjugate = found.cells is not None and not found.hyperparameters
+    if found.cells is not None and conjugate:
         _check_values(found.cells)
-        model = Model(prior, problem, "conjugate" if method == "auto" else "nuts", found.cells, True, found.has_factor)
-        return model if method == "auto" else model.traced()
-    collapsed = found.collapses and method == "auto"
+        if method == "auto":
+            return Model(prior, problem, "conjugate", found.cells, has_factor=found.has_factor)
+    require_memory(
+        40.0 * problem.available.size * problem.states,
+        f"Sampling a prior over {problem.states:,} states, {problem.actions:,} actions and {problem.horizon:,} stages",
+        "Use a conjugate prior with a declared support, shorten the horizon, or merge states.",
+    )
     program = Program(with_noise_site(prior), problem)
-    fills_outline = found.direct and (found.collapses or not found.has_factor)
-    path = "collapsed" if collapsed else "nuts"
-    model = Model(prior, problem, path, _outline(program, found), fills_outline, found.has_factor, found.learns_noise)
-    # Filling the cached property saves tracing the prior again.
-    model.__dict__["program"] = program
-    return model.traced()
+    if found.cells is not None and conjugate:
+        cells = ConjugatePrior(*(as_array(getattr(found.cells, part.name)) for part in fields(ConjugatePrior)))
+        return Model(prior, problem, "nuts", cells, has_factor=found.has_factor, program=program)
+    collapsed = found.collapses and method == "auto"
+    return Model(
+        prior,
+        problem,
+        "collapsed" if collapsed else "nuts",
+        _outline(program, found),
+        fills_outline=found.direct and (found.collapses or not found.has_factor),
+        has_factor=found.has_factor,
+        learns_noise=found.learns_noise,
+        program=program,
+        hyperparameters=Program(with_noise_site(prior), problem, CELL_SITES) if collapsed else None,
+    )
 
 
 class _Dependencies:
@@ -120,14 +122,16 @@ class _Dependencies:
             def value_for(site: Site) -> Any:
                 if not is_latent(site):
                     return None
-                if site["fn"].is_discrete:
+                if not isinstance(law_of(site), SparseDirichlet) and site["fn"].is_discrete:
                     raise ValueError(f"The site '{site['name']}' is discrete. Sum it out of the prior.")
-                prototype = np.broadcast_to(0.0, site_shape(site))
-                return zero + prototype if is_traced(site["name"]) else site["fn"].support.feasible_like(prototype)
+                if is_traced(site["name"]):
+                    return jnp.broadcast_to(zero, site_shape(site))
+                return site["fn"].support.feasible_like(np.broadcast_to(0.0, site_shape(site)))
 
             inspect(trace_with(self._prior, self._problem, value_for))
 
-        jax.vmap(run)(jnp.zeros(1))
+        # In an empty batch the tracers take no memory.
+        jax.vmap(run)(jnp.zeros(0))
 
     def _inspect_all(self, sites: dict[str, Site]) -> None:
         _check_sites(sites, self._problem)
@@ -149,7 +153,8 @@ class _Dependencies:
         self.direct = self._plain and (self.known_rewards or self.bounds is not None)
         fixed = self._plain and is_constant([law_of(sites[name]) for name in CELL_SITES])
         self.cells = conjugate_cells(sites, self._problem) if fixed else None
-        self._conjugate_family = self._plain and conjugate_cells(sites, self._problem, jnp) is not None
+        may_collapse = self._plain and bool(self.hyperparameters)
+        self._conjugate_family = may_collapse and conjugate_cells(sites, self._problem, jnp) is not None
 
     def _inspect_cells(self, sites: dict[str, Site]) -> None:
         densities = [
@@ -183,15 +188,14 @@ def _check_sites(sites: dict[str, Site], problem: Problem) -> None:
 
 
 def _check_values(cells: ConjugatePrior) -> None:
-    if (
-        not np.isfinite(cells.concentration).all()
-        or (cells.concentration < 0).any()
-        or not cells.concentration.any(-1).all()
-    ):
+    rows, *rewards = (
+        table.values if isinstance(table := getattr(cells, part.name), SparseTable) else table for part in fields(cells)
+    )
+    if not np.isfinite(rows).all() or (rows < 0).any() or not cells.widths.all():
         raise ValueError(
             "The site 'transitions' needs a finite, positive concentration in each row, and none negative."
         )
-    if not all(np.isfinite(table).all() for table in vars(cells).values() if table is not None):
+    if not all(np.isfinite(table).all() for table in rewards if table is not None):
         raise ValueError("The site 'rewards' holds NaN or an infinite value.")
 
 

@@ -25,6 +25,13 @@ class _Walking(Knowledge):
     walker: Walker
     program: Program = field(metadata={"static": True})
 
+    @property
+    def learnt(self) -> Any:
+        return self
+
+    def having(self, learnt: Any) -> Self:
+        return learnt
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -64,15 +71,21 @@ class SampledKnowledge(_Walking):
         raise ValueError("This agent or part needs a conjugate posterior, and its prior has none. Use knowledge.draw.")
 
 
+def _on_device(knowledge: Knowledge) -> Knowledge:
+    """All but the empty tally, which takes no memory until a run copies it."""
+    nothing: Any = None
+    return replace(jax.device_put(replace(knowledge, tally=nothing)), tally=knowledge.tally)
+
+
 def starting_knowledge(model: Model, reward_std: float) -> Knowledge:
     knowledge = model.knowledge(reward_std)
     if model.method == "conjugate":
-        return jax.device_put(knowledge)
+        return _on_device(knowledge)
     program = model.hyperparameters if model.method == "collapsed" else model.program
     walker = Walker.at(*bulk_of(forward_draws(program, random_key(seeded(0)))))
     if model.method == "nuts":
-        return jax.device_put(SampledKnowledge(**vars(knowledge), walker=walker, program=program))
+        return _on_device(SampledKnowledge(**vars(knowledge), walker=walker, program=program))
     conditional = CollapsedTarget(knowledge, 1.0, program).evaluate(walker.position)[2]
-    return jax.device_put(
+    return _on_device(
         CollapsedKnowledge(**vars(conditional), walker=walker, program=program, refresh_at=jnp.zeros((), float))
     )

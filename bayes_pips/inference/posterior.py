@@ -47,7 +47,7 @@ class Evidence:
 class Posterior:
     """A posterior over MDPs. Make one with `posterior`. Any sampling happens on first use."""
 
-    statistics: Statistics
+    data: Statistics | Knowledge
     read: Model
     reward_std: float
     eta: float = 1.0
@@ -56,13 +56,11 @@ class Posterior:
     @classmethod
     def of(cls, knowledge: Knowledge, model: Model, eta: float = 1.0, seed: int = 0) -> "Posterior":
         """The posterior given an agent's data."""
-        counts, visits, sums, squares = map(np.asarray, knowledge.tally_by_next_state())
-        statistics = Statistics(counts, sums / np.maximum(visits, 1), squares, model.problem)
-        result = cls(statistics, model, float(knowledge.reward_std), eta, seed)
-        # The statistics alone would lose the visits whose next state is unknown.
-        blank = knowledge if model.method == "conjugate" else model.knowledge(result.reward_std)
-        result.__dict__["knowledge"] = replace(blank, tally=knowledge.tally)
-        return result
+        return cls(knowledge, model, float(knowledge.reward_std), eta, seed)
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        return self.data if isinstance(self.data, Statistics) else self.data.statistics(self.problem)
 
     @property
     def prior(self) -> Prior:
@@ -83,10 +81,11 @@ class Posterior:
 
     @cached_property
     def knowledge(self) -> Knowledge:
-        data = self.statistics
-        return self.read.knowledge(self.reward_std).given(
-            data.transition_counts, data.reward_means, data.reward_squares, data.visits
-        )
+        data = self.data
+        if isinstance(data, Statistics):
+            blank = self.read.knowledge(self.reward_std)
+            return blank.given(data.counts, data.reward_means, data.reward_squares, data.visits)
+        return data if self.method == "conjugate" else replace(self.read.knowledge(self.reward_std), tally=data.tally)
 
     @property
     def model(self) -> Callable[[], None]:
@@ -130,12 +129,13 @@ class Posterior:
         return "" if self.method == "conjugate" else self.chains.doubt
 
     @in_float64
-    def sample(self, draws: int, seed: int = 0, *, log_densities: bool = False) -> xr.DataTree:
+    def sample(self, draws: int, seed: int = 0, *, log_densities: bool = False, sparse: bool = False) -> xr.DataTree:
         """Draws of `transitions`, mean `rewards` and the prior's other sites, in a `posterior` group.
 
-        `log_densities` adds the groups `log_prior` and `log_likelihood`, for power scaling.
+        `log_densities` adds the groups `log_prior` and `log_likelihood`, for power scaling. `sparse` lists the
+        possible `transitions` along the dimension `transition`, for an MDP that is too large for dense draws.
         """
-        self.require_room(draws)
+        self.require_room(draws, sparse)
         generator, attrs = seeded(seed), {}
         if self.method == "conjugate":
             sites, chain_count = self.conjugate_draws(draws, generator), 1
@@ -147,7 +147,7 @@ class Posterior:
                 warnings.warn(f"These draws may not represent the posterior: {chains.doubt}.", stacklevel=3)
             sites, chain_count = self.sites_at(spread_over(chains, draws), generator), 1 if draws % CHAINS else CHAINS
             attrs = {"r_hat": chains.r_hat, "ess": chains.ess, "divergences": chains.divergences, "doubt": chains.doubt}
-        tree = self.labelled(sites, chain_count, **attrs)
+        tree = self.labelled(sites, chain_count, sparse, **attrs)
         if log_densities:
             densities = draw_log_densities(sites, self.read, self.knowledge, self.eta)
             indices = {dim: tree["posterior"][dim] for dim in ("chain", "draw")}
@@ -193,9 +193,11 @@ class Posterior:
         value, stderr, doubt = ensemble.pooled()
         return Evidence(value, stderr, False, doubt, covers_rewards)
 
-    def require_room(self, draws: int) -> None:
-        size = len(self.knowledge.concentration) * self.statistics.transition_counts[0].size
-        require_memory(16.0 * whole_number("draws", draws) * size, f"{draws:,} draws", "Ask for fewer.")
+    def require_room(self, draws: int, sparse: bool = False) -> None:
+        rows, dense = self.knowledge.concentration, self.read.cells.concentration
+        remedy = "Ask for fewer" + ", or call sample with sparse=True" * (not sparse and 2 * rows.size <= dense.size)
+        size = 16.0 * whole_number("draws", draws) * (rows.size if sparse else dense.size)
+        require_memory(size, f"{draws:,} draws", f"{remedy}.")
 
     def conjugate_draws(self, draws: int, generator: np.random.Generator) -> Draws:
         key, batch = random_key(generator), batch_size(self.knowledge.concentration.size)
@@ -210,8 +212,8 @@ class Posterior:
         ]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *batches)
 
-    def labelled(self, sites: Draws, chains: int = 1, **attrs: Any) -> xr.DataTree:
-        group = labelled_draws(sites, chains, self.knowledge, self.problem)
+    def labelled(self, sites: Draws, chains: int = 1, sparse: bool = False, **attrs: Any) -> xr.DataTree:
+        group = labelled_draws(sites, chains, self.knowledge, self.problem, sparse)
         group.attrs.update(method=self.method, eta=self.eta, likelihood=self.likelihood, **attrs)
         return xr.DataTree.from_dict({"posterior": group})
 
@@ -278,7 +280,7 @@ def posterior(
     shared_rewards = model.cells.knows_rewards or len(model.cells.reward_low) == 1
     if statistics.stationary and not (len(model.cells.concentration) == 1 and shared_rewards):
         raise ValueError("This log has no stages, so the prior must share them: give it shared_stages=True.")
-    model.cells.require_support(statistics.transition_counts, model.problem, "the data contain it")
+    model.cells.require_support(statistics.counts, model.problem, "the data contain it")
     if reward_std is not None:
         reward_std = number("reward_std", reward_std, positive=True)
     if likelihood == "bernoulli":

@@ -1,7 +1,8 @@
 """Priors over MDPs. Each is a NumPyro model of one argument, with sites `transitions` and `rewards`."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,17 @@ import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 from numpyro.distributions.transforms import AffineTransform
 
-from bayes_pips.checks import number
+from bayes_pips.checks import number, require_memory
 from bayes_pips.inference.distributions import SparseDirichlet
-from bayes_pips.mdp.arrays import dense, flags, per_transition
+from bayes_pips.mdp.arrays import as_table, flags, is_sparse, per_transition, sparse_rows
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem, checked_range
+from bayes_pips.mdp.sparse import Indices, SparseTable, Table, as_array, entries, lookup, row_sums
 
 __all__ = ["SparseDirichlet", "centred", "hierarchical", "jeffreys", "paper", "sparse"]
 
 Prior = Callable[[Problem], object]
-Source = MDP | ArrayLike | None
+Source = MDP | ArrayLike | SparseTable | None
 
 
 def paper(
@@ -34,13 +36,13 @@ def paper(
 
     Args:
         concentration: The Dirichlet parameter, as a number or `([stage,] state, action, next_state)`.
-        support: The possible transitions, as booleans of that shape or as an MDP to take them from.
+        support: The possible transitions, as dense or SciPy sparse booleans of that shape, or an MDP to take them from.
         known_rewards: `([stage,] state, action)`, or `(stage or 1, state, action, next_state)` for rewards
             that come with the transition, or an MDP to take them from.
         shared_stages: One set of parameters for all stages.
         reward_range: The uniform's ends. By default, the problem's reward range.
     """
-    weights = dense("concentration", concentration)
+    weights = as_array(as_table("concentration", concentration))
     if not (np.isfinite(weights) & (weights > 0)).all():
         raise ValueError("concentration must be positive and finite. Declare impossible transitions in support.")
     return _Paper(support, known_rewards, shared_stages, reward_range, concentration=weights)
@@ -87,51 +89,62 @@ class _BuiltIn:
         for name in ("support", "known_rewards"):
             if isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} takes an array, or the MDP to read it from, such as {name}=mdp.")
+            if is_sparse(source := getattr(self, name)):
+                rows = sparse_rows(source)
+                object.__setattr__(self, name, rows.reshape(-1, *rows.shape[-3:]))
         if self.reward_range is not None:
             checked_range(self.reward_range)
 
     def __call__(self, problem: Problem) -> None:
         cells = (1 if self.shared_stages else problem.horizon, problem.states, problem.actions)
-        allowed = self._allowed(problem, (*cells, problem.states))
-        numpyro.sample("transitions", SparseDirichlet(self.rows(problem, allowed) * allowed).to_event(3))
+        numpyro.sample("transitions", SparseDirichlet(self.rows(problem, (*cells, problem.states))).to_event(3))
         if self.known_rewards is None:
             low, high = map(float, problem.reward_range if self.reward_range is None else self.reward_range)
             numpyro.sample("rewards", self.rewards(problem, low, high).expand(cells).to_event(3))
         else:
             numpyro.deterministic("rewards", self._known(problem))
 
-    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+    def rows(self, problem: Problem, shape: tuple[int, ...]) -> Any:
+        if self.support is None:
+            _require_room(shape)
+            return np.broadcast_to(self.pseudo_counts(problem, np.indices(shape, sparse=True), problem.states), shape)
+        support = self._support(problem)
+        where = entries(support, shape[0])[0]
+        return SparseTable.of(shape, where, self.pseudo_counts(problem, where, lookup(row_sums(support), where[:3])))
+
+    def pseudo_counts(self, problem: Problem, where: Indices, widths: Any) -> Any:
+        """The concentration at these transitions, whose rows have so many possible outcomes."""
         raise NotImplementedError
 
     def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
         return dist.Uniform(low, high)
 
-    def _allowed(self, problem: Problem, shape: tuple[int, ...]) -> np.ndarray:
-        if self.support is None:
-            return np.ones(shape, bool)
-        declared = (
-            self.support.outcomes.total_by_next_state(self.support.outcomes.probability) > 0
-            if isinstance(self.support, MDP)
-            else self.support
-        )
-        allowed = _rows("support", flags("support", np.asarray(declared)), (problem.horizon, *shape[1:]))
-        if (empty := ~allowed.any(-1) & problem.available).any():
-            raise ValueError(f"support allows no next state at {problem.labels.first(empty)}.")
-        if self.shared_stages:
-            allowed = allowed.max(0, keepdims=True)
+    def _support(self, problem: Problem) -> SparseTable:
+        """1 at the possible transitions."""
+        if isinstance(self.support, MDP):
+            declared: Table = self.support.outcomes.by_next_state()
+        else:
+            declared = flags("support", as_table("support", self.support))
+        declared = _rows("support", declared, problem.horizon, problem)
+        (stage, *rest), shape = entries(declared)[0], (1 if self.shared_stages else len(declared), *declared.shape[1:])
+        empty = row_sums(declared) == 0
+        if (empty & problem.available).any():
+            raise ValueError(f"support allows no next state at {problem.labels.first(empty & problem.available)}.")
         # An unavailable action's row is never used, but must be a distribution.
-        return allowed | (~allowed.any(-1, keepdims=True) & (np.arange(problem.states) == 0))
+        unused = np.nonzero((empty.all(0, keepdims=True) if self.shared_stages else empty)[..., None])
+        keys = SparseTable.of(shape, tuple(map(np.append, (stage % shape[0], *rest), unused)), 1).keys
+        return SparseTable(shape, keys, np.ones(len(keys)))
 
-    def _known(self, problem: Problem) -> np.ndarray:
+    def _known(self, problem: Problem) -> Table:
         known, sizes = self.known_rewards, (problem.horizon, problem.states, problem.actions)
         if isinstance(known, MDP):
             known = known.mean_rewards if known.transition_rewards is None else known.transition_rewards
         rewards = per_transition("known_rewards", known, sizes, staged=isinstance(self.known_rewards, MDP))
-        return rewards[..., 0] if rewards.shape[-1] == 1 else rewards
+        return as_array(rewards)[..., 0] if rewards.shape[-1] == 1 else rewards
 
     def __repr__(self) -> str:
         def shown(value: object) -> str:
-            if isinstance(value, np.ndarray | list):
+            if isinstance(value, np.ndarray | list | SparseTable):
                 return f"<array {np.shape(value)}>" if np.ndim(value) else f"{value:g}"
             return repr(value)
 
@@ -145,17 +158,21 @@ class _BuiltIn:
 class _Paper(_BuiltIn):
     concentration: np.ndarray
 
-    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
-        return _rows("concentration", self.concentration, allowed.shape)
+    def pseudo_counts(self, problem: Problem, where: Indices, widths: Any) -> Any:
+        if not self.concentration.ndim:
+            return self.concentration
+        return lookup(
+            _rows("concentration", self.concentration, 1 if self.shared_stages else problem.horizon, problem), where
+        )
 
 
 class _Sparse(_BuiltIn):
-    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
-        return 1 / allowed.sum(-1, keepdims=True)
+    def pseudo_counts(self, problem: Problem, where: Indices, widths: Any) -> Any:
+        return 1 / widths
 
 
 class _Jeffreys(_BuiltIn):
-    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+    def pseudo_counts(self, problem: Problem, where: Indices, widths: Any) -> Any:
         return 0.5
 
     def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
@@ -167,15 +184,20 @@ class _Centred(_Sparse):
     guess: MDP
     strength: float
 
-    def _guessed(self, problem: Problem, values: np.ndarray) -> np.ndarray:
+    def _guessed(self, problem: Problem, values: Table) -> Any:
         if len(values) not in (1, problem.horizon) or values.shape[1:3] != problem.available.shape[1:]:
             raise ValueError(f"The guess is {self.guess!r}, but the problem has {problem.available.shape} cells.")
-        return values.mean(0, keepdims=True) if self.shared_stages else values
+        if not self.shared_stages:
+            return values
+        if isinstance(values, np.ndarray):
+            return values.mean(0, keepdims=True)
+        (stage, *rest), chances = entries(values)
+        total = SparseTable.of((1, *values.shape[1:]), (0 * stage, *rest), chances)
+        return replace(total, values=total.values / len(values))
 
-    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
-        outcomes = self.guess.outcomes
-        guessed = self._guessed(problem, outcomes.total_by_next_state(outcomes.probability))
-        return super().rows(problem, allowed) + self.strength * guessed
+    def pseudo_counts(self, problem: Problem, where: Indices, widths: Any) -> Any:
+        guessed = lookup(self._guessed(problem, self.guess.outcomes.by_next_state()), where)
+        return super().pseudo_counts(problem, where, widths) + self.strength * guessed
 
     def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
         means = self._guessed(problem, self.guess.mean_rewards)
@@ -186,11 +208,13 @@ class _Centred(_Sparse):
 
 
 class _Hierarchical(_BuiltIn):
-    def rows(self, problem: Problem, allowed: np.ndarray) -> Any:
+    def rows(self, problem: Problem, shape: tuple[int, ...]) -> Any:
+        _require_room(shape)
+        allowed = np.broadcast_to(True if self.support is None else np.asarray(self._support(problem)) > 0, shape)
         concentration = numpyro.sample("concentration", dist.LogNormal(np.log(0.5), 1.0))
         sharing = numpyro.sample("sharing", dist.LogNormal(np.log(problem.states), 2.0))
         base = numpyro.sample("base_transitions", SparseDirichlet(1.0 * allowed.any(0)).to_event(2))
-        return concentration + sharing * base
+        return (concentration + sharing * base) * allowed
 
     def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
         base = numpyro.sample("base_rewards", dist.Uniform(low, high).expand(problem.available.shape[1:]).to_event(2))
@@ -206,7 +230,17 @@ def _beta(successes: Any, failures: Any, low: float, high: float) -> dist.Distri
     return dist.TransformedDistribution(dist.Beta(successes, failures), stretch)
 
 
-def _rows(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    if array.ndim and array.shape not in (shape, shape[1:], (1, *shape[1:])):
-        raise ValueError(f"{name} must have shape {shape[1:]} or {shape}, not {array.shape}.")
-    return np.broadcast_to(array, shape)
+def _rows(name: str, table: Table, stages: int, problem: Problem) -> Table:
+    """With a stage axis."""
+    row = (problem.states, problem.actions, problem.states)
+    if table.shape not in (row, (1, *row), (stages, *row)):
+        raise ValueError(f"{name} must have shape {row} or {(stages, *row)}, not {table.shape}.")
+    return table.reshape(-1, *row)
+
+
+def _require_room(shape: tuple[int, ...]) -> None:
+    require_memory(
+        40.0 * math.prod(shape),
+        "A prior that allows every transition, over {:,} stages, {:,} states and {:,} actions,".format(*shape),
+        "Declare its support, share its stages, or merge states.",
+    )

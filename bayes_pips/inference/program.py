@@ -18,6 +18,7 @@ from bayes_pips.inference.distributions import SparseDirichlet, break_sticks, lo
 from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.sparse import as_array
 from bayes_pips.precision import compiled
 from bayes_pips.tracing import Frozen
 
@@ -43,13 +44,15 @@ def site_shape(site: Site) -> tuple[int, ...]:
 
 
 def values_of(sites: dict[str, Site]) -> dict[str, Any]:
-    return {name: site["value"] for name, site in sites.items() if is_latent(site) or site["type"] == "deterministic"}
+    kept = {name: site for name, site in sites.items() if is_latent(site) or site["type"] == "deterministic"}
+    return {name: as_array(site["value"]) for name, site in kept.items()}
 
 
 def _concentration(site: Site) -> Array | None:
     law = law_of(site)
-    is_dirichlet = isinstance(law, dist.Dirichlet | SparseDirichlet)
-    return jnp.broadcast_to(law.concentration, site_shape(site)) if is_dirichlet else None
+    if not isinstance(law, dist.Dirichlet | SparseDirichlet):
+        return None
+    return jnp.broadcast_to(as_array(law.concentration), site_shape(site))
 
 
 class Program:
@@ -122,7 +125,8 @@ class Program:
         kept = {name: {"value": value} for name, value in values_of(sites).items()}
         self._types = {name: sites[name]["type"] for name in kept}
         for name in self._integrated:
-            kept[name]["fn"] = law_of(sites[name])
+            law = law_of(sites[name])
+            kept[name]["fn"] = SparseDirichlet(law.dense) if isinstance(law, SparseDirichlet) else law
         return sum((jnp.sum(term) for term in terms), jnp.zeros(())), kept
 
     def _draw(self, key: PRNGKeyArray) -> Position:

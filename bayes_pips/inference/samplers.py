@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_pips.checks import whole_number
+from bayes_pips.mdp.layout import DENSE, Layout
 
 # A NaN parameter never accepts. A valid one fails this often with probability below 1e-30.
 _MAX_ROUNDS = 64
@@ -90,7 +91,12 @@ def _attempt_gamma(first: Array, second: Array, shape: Array) -> Array:
 
 
 def gamma_rows(
-    key: PRNGKeyArray, concentration: Float[Array, "*row outcome"], precision: Any, *, fractional: bool
+    key: PRNGKeyArray,
+    concentration: Float[Array, "*row outcome"],
+    precision: Any,
+    *,
+    fractional: bool,
+    layout: Layout = DENSE,
 ) -> Float[Array, "*row outcome"]:
     """Gamma(concentration) variates, which normalise to Dirichlet rows. A concentration of 0 gives 0.
 
@@ -104,7 +110,7 @@ def gamma_rows(
     uniform = uniform_pair(jax.random.fold_in(key, np.uint32(2**31 - 1)), concentration.shape, precision)[1]
     logs = jnp.log(variates) + jnp.where(small, jnp.log(uniform) / concentration, 0)
     negligible = float(np.log(jnp.finfo(logs.dtype).tiny)) / 4
-    return jnp.exp(logs + jnp.maximum(negligible - logs.max(-1, keepdims=True), 0))
+    return jnp.exp(logs + jnp.maximum(negligible - layout.spread(layout.maximum(logs)), 0))
 
 
 def _attempt_offset(first: Array, second: Array, slope: Array, curvature: Array, below: Array) -> Array:

@@ -18,6 +18,7 @@ from bayes_pips.io.steps import UNKNOWN, EarlyEnd, Steps, log_schema, read_steps
 from bayes_pips.io.wide import is_wide
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, require_within, start_distribution
+from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, dense_if_small
 
 # The state that stands for an episode's end, where the log does not say in which state it ended.
 END = "(end)"
@@ -194,7 +195,7 @@ def _starts(steps: Steps, states: int, notes: list[str]) -> np.ndarray:
     return starts.astype(float)
 
 
-def _continuation(data: Transitions, states: int, actions: int) -> np.ndarray | None:
+def _continuation(data: Transitions, states: int, actions: int) -> Table | None:
     """A transition goes on as often as it was seen to, or else as often as those into its next state."""
     if not data.terminated.any():
         return None
@@ -204,12 +205,8 @@ def _continuation(data: Transitions, states: int, actions: int) -> np.ndarray | 
         total, ended = (np.bincount(group, weights, groups) for weights in (data.count, data.count * data.terminated))
         return 1 - ended / np.maximum(total, 1)
 
-    by_state = share(data.next_state, states)
-    table = np.broadcast_to(by_state, (1, states, actions, states))
+    by_state, shape = share(data.next_state, states), (1, states, actions, states)
     if np.isin(by_state, (0, 1)).all():
-        return table
-    require_memory(8.0 * table.size, f"Termination among {states:,} states", "Merge states or actions.")
-    seen, group = np.unique(np.ravel_multi_index(data[1:4], table.shape[1:]), return_inverse=True)
-    table = table.copy()
-    table.flat[seen] = share(group, len(seen))
-    return table
+        return broadcast_table(by_state, shape)
+    seen, group = np.unique(np.ravel_multi_index(data[1:4], shape[1:]), return_inverse=True)
+    return dense_if_small(SparseTable(shape, seen, share(group, len(seen)), by_state))

@@ -198,8 +198,10 @@ def _check_starts(mdp: MDP, starts: Counter[int]) -> None:
 
 
 def _check_steps(mdp: MDP, steps: _Steps) -> None:
+    outcomes = mdp.outcomes.listed()
     for (state, action), seen in steps.items():
-        listed = list(zip(*(column[0, state, action].tolist() for column in mdp.outcomes), strict=True))
+        own = outcomes.select((outcomes.state == state) & (outcomes.action == action))
+        listed = list(zip(*(column.tolist() for column in own[3:]), strict=True))
         for (next_state, reward, terminated), count in seen.items():
             probability = sum(
                 chance

@@ -11,6 +11,7 @@ from typing import Any
 import xarray as xr
 
 from bayes_pips.io.files import FilePath, replacing
+from bayes_pips.io.visited import with_dense_views, without_dense_views
 
 FORMAT_VERSION = 2
 installed_version = cache(version)
@@ -37,6 +38,7 @@ def require_known_format(attributes: Mapping[Any, Any], what: str) -> None:
 def save(results: xr.Dataset, path: FilePath) -> None:
     """Write runs or a curve, with their configuration. An existing file is replaced only once that succeeds."""
     require_known_format(results.attrs if isinstance(results, xr.Dataset) else {}, "This")
+    results = without_dense_views(results)
     large = (
         name for name, variable in results.data_vars.items() if variable.size > 1000 and variable.dtype.kind in "fib"
     )
@@ -70,4 +72,4 @@ def load(path: FilePath) -> xr.Dataset:
             f"{path} has no checksum, so it is damaged or another program wrote it. "
             "xarray.load_dataset reads it unchecked."
         )
-    return results
+    return with_dense_views(results)

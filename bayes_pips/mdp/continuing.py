@@ -1,12 +1,14 @@
 """A stationary MDP as a continuing task: it has no horizon, and it restarts whenever an episode ends."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Bool
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order
 
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.outcomes import Outcomes
+from bayes_pips.mdp.sparse import broadcast_table
 
 
 def continuing_form(mdp: MDP) -> MDP:
@@ -16,30 +18,26 @@ def continuing_form(mdp: MDP) -> MDP:
     """
     if not isinstance(mdp, MDP):
         raise ValueError(f"mdp must be an MDP, not {type(mdp).__name__}.")
-    differs = np.any([column != column[:1] for column in mdp.outcomes], 0)
+    layout = mdp.outcomes.layout
+    columns: Any = (layout.successors, *mdp.outcomes[1:])
+    differs = layout.total(np.any([column != column[:1] for column in columns], 0)) > 0
     if differs.any():
         raise ValueError(
             f"A continuing task needs a stationary MDP, but this one changes with the stage, as at "
             f"{mdp.labels.first(differs)}. Leave out the stage axis, or use simulate for episodes."
         )
-    outcomes = Outcomes(*(column[0] for column in mdp.outcomes))
-    has_action = outcomes.probability.any((1, 2))
+    listed, has_action = mdp.outcomes.listed(), task_states(mdp)
     reached = _reached(moves_between_states(transition_matrix(mdp)), mdp.initial > 0)
     if (stuck := reached & ~has_action).any():
         raise ValueError(
             f"A continuing task can reach {mdp.labels.cell(None, int(stuck.argmax()))}, which has no action. "
             "Give it one, or mark the transitions into it as terminated."
         )
-    kept = np.where(outcomes.terminated.any(), reached, has_action)
-    state, action, _ = listed = np.nonzero(outcomes.probability * kept[:, None, None])
-    next_state, probability, reward, terminated = (column[listed] for column in outcomes)
+    kept = np.where(listed.terminated.any(), reached, has_action)
+    listed = listed.select((listed.stage == 0) & kept[listed.state])
     task = MDP.from_outcomes(
-        state,
-        action,
-        next_state,
-        probability,
-        reward,
-        terminated=terminated,
+        *listed[1:6],
+        terminated=listed.terminated,
         state_labels=mdp.labels.states,
         action_labels=mdp.labels.actions,
         horizon=1,
@@ -48,26 +46,26 @@ def continuing_form(mdp: MDP) -> MDP:
         reward_range=mdp.reward_range,
     )
     if mdp.transition_rewards is not None:
-        task.transition_rewards = mdp.transition_rewards[:1]
-    if mdp.continuation is not None or not kept.all():
-        # To an agent, a move into a state that is left out is a restart, so no plan can rest on that state.
-        goes_on = 1.0 if mdp.continuation is None else mdp.continuation[:1]
-        task.continuation = np.broadcast_to(goes_on * kept, (1, mdp.states, mdp.actions, mdp.states))
+        task.transition_rewards = np.asarray(mdp.transition_rewards)[:1]
+    # To an agent, a move into a state that is left out is a restart, so no plan can rest on that state.
+    if mdp.continuation is not None:
+        task.continuation = np.asarray(mdp.continuation)[:1] * kept
+    elif not kept.all():
+        task.continuation = broadcast_table(kept, task.outcomes.shape)
     return task
 
 
 def task_states(task: MDP) -> Bool[np.ndarray, "state"]:
-    return task.outcomes.probability[0].any((1, 2))
+    return np.asarray(task.outcomes.available[0].any(-1))
 
 
 def transition_matrix(mdp: MDP) -> sparse.csr_array:
     """The next state's distribution, restarts included, with a row for each (state, action)."""
-    next_state, probability, _, terminated = (
-        column[0].reshape(mdp.states * mdp.actions, -1) for column in mdp.outcomes
-    )
-    listed = np.nonzero(probability * ~terminated)
-    moves = sparse.csr_array((probability[listed], (listed[0], next_state[listed])), (len(probability), mdp.states))
-    ending = (probability * terminated).sum(-1, keepdims=True)
+    listed, pairs = mdp.outcomes.listed(), mdp.states * mdp.actions
+    onward = listed.select((listed.stage == 0) & ~listed.terminated)
+    row = onward.state * mdp.actions + onward.action
+    moves = sparse.csr_array((onward.probability, (row, onward.next_state)), (pairs, mdp.states))
+    ending = mdp.outcomes.expect(mdp.outcomes.terminated)[0].reshape(pairs, 1)
     return moves + sparse.csr_array(ending) @ sparse.csr_array(mdp.initial[None])
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayes_pips.checks import require_memory
 from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.sparse import Indices, SparseTable, Table, dense_if_small, entries, lookup
 from bayes_pips.mdp.statistics import Statistics
 
 
@@ -28,8 +28,13 @@ class Transitions(NamedTuple):
     reward: np.ndarray
     scatter: np.ndarray
 
-    def select(self, entries: np.ndarray) -> "Transitions":
-        return Transitions(*(part[entries] for part in self))
+    @property
+    def indices(self) -> Indices:
+        """Positions in a table over transitions. An unknown next state is taken as the first."""
+        return self.stage, self.state, self.action, np.maximum(self.next_state, 0)
+
+    def select(self, rows: np.ndarray) -> "Transitions":
+        return Transitions(*(part[rows] for part in self))
 
     def merged(self) -> "Transitions":
         """The same data, sorted and with alike entries combined."""
@@ -82,18 +87,13 @@ class LogStatistics(Statistics):
         return tuple(part.reshape(shape) for part in pooled(cell, math.prod(shape), *data[5:]))
 
     @cached_property
-    def transition_counts(self) -> np.ndarray:  # type: ignore[override]
-        shape = (*self.problem.available.shape, self.problem.states)
-        require_memory(
-            16.0 * math.prod(shape),
-            "Dense counts for {:,} stages, {:,} states and {:,} actions".format(*shape),
-            "Use analyze, which needs none, or merge states.",
-        )
-        data = self.transitions.select(self.transitions.next_state >= 0)
-        return np.bincount(np.ravel_multi_index(data[:4], shape), data.count, math.prod(shape)).reshape(shape)
+    def counts(self) -> Table:  # type: ignore[override]
+        shape, data = (*self.problem.available.shape, self.problem.states), self.transitions
+        data = data.select(data.next_state >= 0)
+        return dense_if_small(SparseTable.of(shape, data[:4], data.count))
 
     @property
-    def visits(self) -> np.ndarray:
+    def visits(self) -> np.ndarray:  # type: ignore[override]
         return self._cells[0]
 
     @property
@@ -110,13 +110,12 @@ def transitions_of(statistics: Statistics) -> Transitions:
     """The transitions behind any statistics. Dense ones tie no reward to a next state, so all share their cell's."""
     if isinstance(statistics, LogStatistics):
         return statistics.transitions
-    counts, continuation = statistics.transition_counts, statistics.problem.continuation
-    index = np.nonzero(counts)
-    count, visits, means = counts[index], statistics.visits[index[:3]], statistics.reward_means[index[:3]]
+    (index, count), continuation = entries(statistics.counts), statistics.problem.continuation
+    visits, means = statistics.visits[index[:3]], statistics.reward_means[index[:3]]
     squares = statistics.reward_squares
     variances = 0 * means if squares is None else np.maximum(squares[index[:3]] / visits - means**2, 0)
     variances[variances < 1e-13 * means**2] = 0
-    goes_on = np.broadcast_to(1.0 if continuation is None else continuation, counts.shape)[index]
+    goes_on = 1.0 if continuation is None else lookup(continuation, index)
     shares = np.concatenate([count * goes_on, count * (1 - goes_on)])
     ended = np.repeat([False, True], len(count))
     stage, state, action, next_state, means, variances = (np.tile(part, 2) for part in (*index, means, variances))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +11,10 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
 from bayes_pips.checks import number, require_memory, whole_number
-from bayes_pips.mdp.arrays import Order, flags, per_transition, transition_array
-from bayes_pips.mdp.outcomes import Outcomes, group_outcomes
+from bayes_pips.mdp.arrays import Order, flags, is_sparse, per_transition, transition_array
+from bayes_pips.mdp.outcomes import Listing, Outcomes, group_outcomes
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
+from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, entries, lookup
 
 
 class MDP:
@@ -58,35 +60,50 @@ class MDP:
         rows = rows.reshape(-1, states, actions, states)
         _check_stages(len(rows), horizon)
         payoffs = per_transition("rewards", rewards, sizes, staged=staged, order=order)
-        ends: np.ndarray = np.zeros(states) if terminated is None else np.asarray(terminated)
-        if ends.shape != (states,):
-            ends = per_transition("terminated", ends, sizes, staged=staged, order=order)
-        ends = flags("terminated", ends)
+        ends: Any = np.zeros(states) if terminated is None else terminated
+        terminal = not is_sparse(ends) and np.shape(ends) == (states,)
+        if terminal:
+            ends = flags("terminated", np.reshape(ends, (1, 1, 1, states)))
+        else:
+            ends = flags("terminated", per_transition("terminated", ends, sizes, staged=staged, order=order))
         allowed = np.ones((states, actions)) if available is None else available
         allowed = flags("available", per_transition("available", allowed, sizes, staged=True))
         if allowed.shape[-1] > 1 or not allowed.any():
             raise ValueError("available must mark at least one ([stage,] state, action), with no other axis.")
-        if ends.ndim == 1:
-            # A terminal state needs no transitions of its own.
-            allowed = allowed & (~ends[:, None, None] | rows.any(-1, keepdims=True))
-
-        shape = np.broadcast_shapes(rows.shape, payoffs.shape, ends.shape, allowed.shape)
-        # Listing each row's first entry too lets validation see a row of zeros.
-        listed = allowed & ((rows != 0) | (np.arange(states) == 0))
+        shape = (max(map(len, (rows, payoffs, ends, allowed))), states, actions, states)
+        where, probability = entries(rows, shape[0])
         require_memory(
-            200.0 * np.count_nonzero(listed) * shape[0] / len(listed),
+            200.0 * len(probability),
             f"An MDP with {states:,} states, {actions:,} actions and {shape[0]:,} distinct stages",
             "Leave out the stage axis if stages are alike, or merge states or actions.",
         )
-        stage, state, action, next_state = where = np.nonzero(np.broadcast_to(listed, shape))
-        columns = (np.broadcast_to(column, shape)[where] for column in (rows, payoffs, ends))
-        outcomes = group_outcomes(shape[:3], (stage, state, action), Outcomes(next_state, *columns), labels)
+        # An entry for each row of zeros lets validation see it. A terminal state needs no transitions of its own.
+        empty = np.broadcast_to(~ends[0, 0, 0, :, None] if terminal else True, shape[:3]).copy()
+        empty[where[:3]] = False
+        where = tuple(map(np.append, where, np.nonzero(empty[..., None])))
+        probability = np.pad(probability, (0, empty.sum()))
+        reward, ending, usable = (
+            np.broadcast_to(lookup(table, where), len(probability)) for table in (payoffs, ends, allowed)
+        )
+        outcomes = group_outcomes(shape[:3], Listing(*where, probability, reward, ending > 0).select(usable), labels)  # type: ignore[call-arg]
         self._set(outcomes, labels, horizon, initial, reward_std, reward_range)
-        # Arrays also say what the transitions of probability 0 would do, which a prior may allow.
-        if ends.any():
-            self.continuation = np.broadcast_to(1.0 - ends, shape)
-        if payoffs.shape[-1] > 1:
-            payoffs = np.where(outcomes.available[..., None] | np.isfinite(payoffs), payoffs, 0)
+        self._keep_unlisted(payoffs, ends)
+
+    def _keep_unlisted(self, payoffs: Table, ends: Table) -> None:
+        """Arrays also say what the transitions of probability 0 would do, which a prior may allow."""
+        shape = self.outcomes.shape
+        if isinstance(ends, SparseTable):
+            ends = SparseTable.of(shape, *entries(ends, shape[0]))
+            self.continuation = replace(ends, values=1 - ends.values, by_cell=1.0) if len(ends.keys) else None
+        elif ends.any():
+            self.continuation = broadcast_table(1.0 - ends, shape)
+        if isinstance(payoffs, SparseTable):
+            where, values = entries(payoffs, shape[0])
+            values = np.where(self.outcomes.available[where[:3]] | np.isfinite(values), values, 0)
+            if np.isfinite(values).all() and values.any():
+                self.transition_rewards = SparseTable.of(shape, where, values)
+        elif payoffs.shape[-1] > 1:
+            payoffs = np.where(self.outcomes.available[..., None] | np.isfinite(payoffs), payoffs, 0)
             if np.isfinite(payoffs).all() and np.ptp(payoffs, axis=-1).any():
                 self.transition_rewards = np.broadcast_to(payoffs, shape)
 
@@ -135,16 +152,22 @@ class MDP:
             horizon = stage_count if horizon is None else horizon
             if stage_count != horizon:
                 raise ValueError(f"horizon is {horizon}, but the outcomes cover {stage_count} stages.")
-        listed = Outcomes(
+        listed = Listing(
+            stages,
+            column("state", state, states),
+            column("action", action, actions),
             column("next_state", next_state, states),
             chances,
             column("reward", reward).astype(float),
             flags("terminated", column("terminated", terminated)),
         )
-        cells = (stages, column("state", state, states), column("action", action, actions))
+        outcomes = group_outcomes((stage_count, states, actions), listed, labels)
+        return cls._of(outcomes, labels, horizon, initial, reward_std, reward_range)
+
+    @classmethod
+    def _of(cls, *parts: Any) -> "MDP":
         mdp = cls.__new__(cls)
-        outcomes = group_outcomes((stage_count, states, actions), cells, listed, labels)
-        mdp._set(outcomes, labels, horizon, initial, reward_std, reward_range)
+        mdp._set(*parts)
         return mdp
 
     def _set(
@@ -189,7 +212,8 @@ class MDP:
         stuck = ~np.asarray(outcomes.available.any(-1))
         if not stuck.any():
             return
-        goes_on = (outcomes.probability > 0) & ~outcomes.terminated
+        moves = (listed := outcomes.listed()).select(~listed.terminated)
+        starts = np.searchsorted(moves.stage, np.arange(len(stuck) + 1))
         here = self.initial > 0
         steps = len(stuck) if len(stuck) > 1 else min(self.horizon or self.states, self.states)
         for step in range(steps):
@@ -200,7 +224,8 @@ class MDP:
                     f"An episode can be at {cell}, which has no action. Give it one, or, if episodes end "
                     "there, mark the transitions into it as terminated (read_mdp takes terminal_states=)."
                 )
-            here = np.bincount(outcomes.next_state[stage, here][goes_on[stage, here]], None, self.states) > 0
+            now = slice(*starts[stage : stage + 2])
+            here = np.bincount(moves.next_state[now], here[moves.state[now]], self.states) > 0
 
     def _by_stage(self, array: np.ndarray) -> np.ndarray:
         return array[0] if self.horizon is None else np.broadcast_to(array, (self.horizon, *array.shape[1:]))
@@ -208,7 +233,7 @@ class MDP:
     @cached_property
     def transitions(self) -> Float[np.ndarray, "*stage state action state"]:
         """Transition probabilities. The rows of unavailable actions are 0."""
-        return self._by_stage(self.outcomes.total_by_next_state(self.outcomes.probability))
+        return self._by_stage(np.asarray(self.outcomes.by_next_state()))
 
     @property
     def rewards(self) -> Float[np.ndarray, "*stage state action"]:
@@ -222,19 +247,20 @@ class MDP:
     @cached_property
     def mean_rewards(self) -> Float[np.ndarray, "#stage state action"]:
         """Mean rewards, with a stage axis of length 1 if the MDP is stationary."""
-        first = self.outcomes.reward[..., :1]
+        layout, rewards = self.outcomes.layout, self.outcomes.reward
+        first = layout.first_entries(rewards)  # type: ignore[arg-type]
         # Offsets from the first outcome keep a reward that does not vary exact.
-        return first[..., 0] + (self.outcomes.probability * (self.outcomes.reward - first)).sum(-1)
+        return first + self.outcomes.expect(rewards - layout.spread(first))  # type: ignore[return-value]
 
     @cached_property
-    def transition_rewards(self) -> Float[np.ndarray, "#stage state action state"] | None:
+    def transition_rewards(self) -> Table | None:
         """The mean reward of each transition, or None if no reward varies within a cell."""
         if np.array_equal(*self.outcomes.reward_extremes):
             return None
-        return self.outcomes.mean_by_next_state(self.outcomes.reward, self.mean_rewards[..., None])
+        return self.outcomes.mean_by_next_state(self.outcomes.reward, self.mean_rewards)
 
     @cached_property
-    def continuation(self) -> Float[np.ndarray, "#stage state action state"] | None:
+    def continuation(self) -> Table | None:
         """The chance that an episode goes on after each transition, or None if it always does."""
         if not self.outcomes.terminated.any():
             return None

@@ -13,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from bayes_pips.mdp.layout import DENSE, Layout
+
 
 class Structure(NamedTuple):
-    """The known part of a model. A cell's outcomes are the states themselves, unless `successors` lists them."""
+    """The known part of a model. Tables over outcomes, here and in its parameters, are in this `layout`."""
 
     initial: Float[Array, "state"]
     available: Bool[Array, "stage state action"]
-    successors: Int[Array, "#stage state action outcome"] | None = None
+    layout: Layout = DENSE
     continuation: Float[Array, "#stage state action outcome"] | None = None
     payoffs: Float[Array, "#stage state action outcome"] | None = None
 
@@ -45,10 +47,8 @@ def at_stage(array: Array, stage: Array) -> Array:
 def outcome_values(structure: Structure, stage: Array, next_values: Float[Array, "state"]) -> Array:
     """The value of each outcome of each cell, in a shape that broadcasts against the stage's rows."""
     values = next_values
-    if structure.successors is not None:
-        values = values.at[at_stage(structure.successors, stage)].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
+    if (successors := structure.layout.successors) is not None:
+        values = values.at[at_stage(successors, stage)].get(mode="promise_in_bounds", wrap_negative_indices=False)
     if structure.continuation is not None:
         values = values * at_stage(structure.continuation, stage).astype(values.dtype)
     if structure.payoffs is not None:
@@ -63,9 +63,9 @@ def values_ahead(structure: Structure, values: Float[Array, "stage state"]) -> A
     return ahead if ahead.ndim == 4 else ahead[:, None, None]
 
 
-def mean_and_variance(rows: Array, ahead: Array, axis: int) -> tuple[Array, Array]:
-    mean = (rows * ahead).sum(axis)
-    return mean, (rows * (ahead - jnp.expand_dims(mean, axis)) ** 2).sum(axis)
+def expect(structure: Structure, transitions: Array, stage: Array, next_values: Array) -> Float[Array, "state action"]:
+    """The expected value of each cell's outcome."""
+    return structure.layout.total(at_stage(transitions, stage) * outcome_values(structure, stage, next_values))
 
 
 def backward(structure: Structure, backup: Callable[[Array, Array], tuple[Array, Array]], dtype: Any) -> Values:
@@ -99,11 +99,23 @@ def plan(structure: Structure, parameters: Parameters, allowed: Array | None = N
     mask = structure.available if allowed is None else allowed
 
     def backup(stage: Array, next_values: Array) -> tuple[Array, Array]:
-        ahead = at_stage(parameters.transitions, stage) * outcome_values(structure, stage, next_values)
-        q = at_stage(parameters.rewards, stage) + ahead.sum(-1)
+        q = at_stage(parameters.rewards, stage) + expect(structure, parameters.transitions, stage, next_values)
         return q, best_value(q, at_stage(mask, stage))
 
     return backward(structure, backup, parameters.rewards.dtype)
+
+
+def policy_value(structure: Structure, parameters: Parameters, policy: Int[Array, "stage state"]) -> Float[Array, ""]:
+    """A policy's expected return. Where it can, this reads only the rows that the policy takes."""
+    if structure.layout.owners is not None or structure.layout.successors is None:
+        return structure.initial @ plan(structure, parameters, choices(structure, policy)).v[0]
+
+    def taken(table: Array) -> Array:
+        actions = policy.reshape(*policy.shape, *[1] * (table.ndim - 2))
+        return jnp.take_along_axis(table, actions, 2, mode="clip")
+
+    one_action = jax.tree.map(taken, (structure._replace(initial=None), parameters))  # type: ignore[arg-type]
+    return structure.initial @ plan(*one_action).v[0]
 
 
 def optimal_policy(structure: Structure, parameters: Parameters) -> Int[Array, "stage state"]:
@@ -114,9 +126,9 @@ def arrivals(structure: Structure, stage: Array, flow: Float[Array, "state actio
     """The mass that a flow into a stage's outcomes brings to each state of the next stage."""
     if structure.continuation is not None:
         flow = flow * at_stage(structure.continuation, stage)
-    if structure.successors is None:
+    if (successors := structure.layout.successors) is None:
         return flow.sum((0, 1))
-    return jnp.zeros(len(flow), flow.dtype).at[at_stage(structure.successors, stage)].add(flow)
+    return jnp.zeros(len(structure.initial), flow.dtype).at[at_stage(successors, stage)].add(flow)
 
 
 def occupancy(
@@ -126,9 +138,22 @@ def occupancy(
 
     def step(arrived: Array, stage: Array) -> tuple[Array, Array]:
         visits = (arrived + at_stage(sources, stage))[:, None] * at_stage(policy, stage)
-        return arrivals(structure, stage, visits[..., None] * at_stage(transitions, stage)), visits
+        return arrivals(structure, stage, structure.layout.spread(visits) * at_stage(transitions, stage)), visits
 
     return jax.lax.scan(step, jnp.zeros_like(sources[0]), jnp.arange(len(sources)))[1]
+
+
+def row_gradient(structure: Structure, visits: Array, values: Float[Array, "stage state"], stages: int) -> Array:
+    """The derivative of a return in rows with this many stages: each cell's visits times its outcomes' values."""
+    if stages > 1:
+        return (structure.layout.spread(visits) * values_ahead(structure, values))[:stages]
+    later = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
+
+    def at(stage: Any) -> Array:
+        return structure.layout.spread(visits[stage]) * outcome_values(structure, stage, later[stage])
+
+    # Shared rows are summed a stage at a time, so that no table is made with both axes.
+    return jax.lax.fori_loop(1, len(visits), lambda stage, total: total + at(stage), at(0))[None]
 
 
 def start_sources(structure: Structure) -> Float[Array, "stage state"]:
@@ -139,7 +164,7 @@ def reachable(structure: Structure, support: Array, allowed: Array) -> Bool[Arra
     """The (stage, state) that allowed actions can reach through the outcomes in `support`."""
 
     def step(here: Array, stage: Array) -> tuple[Array, Array]:
-        flow = (here[:, None] & at_stage(allowed, stage))[..., None] & at_stage(support, stage)
+        flow = structure.layout.spread(here[:, None] & at_stage(allowed, stage)) & at_stage(support, stage)
         return arrivals(structure, stage, flow.astype(float)) > 0, here
 
     return jax.lax.scan(step, structure.initial > 0, jnp.arange(len(allowed)))[1]

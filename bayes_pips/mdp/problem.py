@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from bayes_pips.mdp.sparse import Table
+
 # Rows written with three decimals or more, such as three times 0.333, pass and are renormalised.
 SUM_TOLERANCE = 1.001e-3
 
@@ -41,6 +43,11 @@ class Labels:
         stage, state, action = np.unravel_index(mask.argmax(), mask.shape)[:3]
         return self.cell(int(stage) if len(mask) > 1 else None, int(state), int(action))
 
+    def first_of(self, indices: Sequence[np.ndarray], marked: np.ndarray, stages: int) -> str:
+        """The cell of the first marked entry of a list, from a table with so many stages."""
+        stage, state, action = (int(index[marked.argmax()]) for index in indices[:3])
+        return self.cell(stage if stages > 1 else None, state, action)
+
 
 def _names(kind: str, count: int, labels: Sequence[Hashable] | None) -> tuple[Hashable, ...]:
     if labels is None:
@@ -62,7 +69,7 @@ class Problem:
 
     initial: Float[np.ndarray, "state"]
     available: Bool[np.ndarray, "stage state action"]
-    continuation: Float[np.ndarray, "#stage state action state"] | None
+    continuation: Table | None
     reward_range: tuple[float, float]
     reward_std: float | None
     labels: Labels

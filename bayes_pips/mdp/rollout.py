@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayes_pips.mdp.layout import Layout
 from bayes_pips.mdp.mdp import MDP
 
 
@@ -21,20 +22,32 @@ class Episode(NamedTuple):
 
 
 class Simulator(NamedTuple):
-    """An MDP's outcomes, with cumulative probabilities."""
+    """An MDP's outcomes. `chances` are cumulative along each row, unless the rows are in blocks."""
 
     start_thresholds: Float[Array, "state"]
-    thresholds: Float[Array, "#stage state action outcome"]
-    next_state: Int[Array, "#stage state action outcome"]
+    layout: Layout
+    chances: Float[Array, "#stage state action outcome"]
     reward: Float[Array, "#stage state action outcome"]
     terminated: Bool[Array, "#stage state action outcome"]
     reward_std: Float[Array, ""]
 
     @classmethod
     def of(cls, mdp: MDP) -> "Simulator":
-        next_state, probability, reward, terminated = mdp.outcomes
-        arrays = (mdp.initial.cumsum(), probability.cumsum(-1), next_state.astype(np.int32), reward, terminated)
-        return cls(*map(jnp.asarray, (*arrays, np.float64(mdp.reward_std))))
+        layout, probability, reward, terminated = mdp.outcomes
+        chances = probability.cumsum(-1) if layout.owners is None else probability
+        return cls(
+            *jax.device_put((mdp.initial.cumsum(), layout, chances, reward, terminated, np.float64(mdp.reward_std)))
+        )
+
+    def outcome(self, stage: Any, state: Array, action: Array, uniform: Array) -> tuple[Any, ...]:
+        """The index in the tables of the outcome that a uniform selects."""
+        row = self.layout.row(self.chances, stage, state, action)
+        picked = pick(row if self.layout.owners is None else row.cumsum(), uniform)
+        return jnp.minimum(stage, len(self.chances) - 1), *self.layout.position(state, action, picked)
+
+    @property
+    def next_state(self) -> Any:
+        return self.layout.successors
 
 
 def pick(thresholds: Array, uniform: Array) -> Array:
@@ -55,17 +68,15 @@ def sample_policy(key: PRNGKeyArray, weights: Float[Array, "stage state action"]
 def rollout(key: PRNGKeyArray, simulator: Simulator, policy: Int[Array, "stage state"]) -> Episode:
     path_key, noise_key = jax.random.split(key)
     stages = jnp.arange(len(policy))
-    tables = jnp.minimum(stages, len(simulator.thresholds) - 1)
     uniforms = jax.random.uniform(path_key, (len(policy) + 1,))
 
     def step(carry: tuple[Array, Array], stage: Array) -> tuple[tuple[Array, Array], Any]:
         state, alive = carry
-        cell = (tables[stage], state, policy[stage, state])
-        outcome = (*cell, pick(simulator.thresholds[cell], uniforms[stage]))
-        return (simulator.next_state[outcome], alive & ~simulator.terminated[outcome]), (*outcome[1:], alive)
+        outcome = simulator.outcome(stage, state, policy[stage, state], uniforms[stage])
+        return (simulator.next_state[outcome], alive & ~simulator.terminated[outcome]), (state, outcome[1:], alive)
 
     start = pick(simulator.start_thresholds, uniforms[-1])
-    _, (states, actions, slots, alive) = jax.lax.scan(step, (start, jnp.bool_(True)), stages)
-    outcomes = (tables, states, actions, slots)
+    _, (states, places, alive) = jax.lax.scan(step, (start, jnp.bool_(True)), stages)
+    outcomes, actions = (jnp.minimum(stages, len(simulator.chances) - 1), *places), policy[stages, states]
     noise = simulator.reward_std * jax.random.normal(noise_key, stages.shape)
     return Episode(states, actions, simulator.reward[outcomes] + noise, simulator.next_state[outcomes], alive)

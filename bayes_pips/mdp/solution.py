@@ -16,10 +16,10 @@ from bayes_pips.mdp.planning import (
     at_stage,
     backward,
     best_value,
-    choices,
+    expect,
     occupancy,
-    outcome_values,
     plan,
+    policy_value,
     reachable,
     start_sources,
 )
@@ -29,6 +29,7 @@ from bayes_pips.precision import in_float64
 TIE_TOLERANCE = 1e-12
 
 _plan = jax.jit(plan)
+_policy_value = jax.jit(policy_value)
 _reachable = jax.jit(reachable)
 
 
@@ -59,7 +60,7 @@ class Solution:
 def true_model(mdp: MDP) -> tuple[Structure, Parameters]:
     mdp.require_horizon()
     outcomes: Any = mdp.outcomes
-    known: Any = (mdp.initial, mdp.available, outcomes.next_state, 1.0 - outcomes.terminated)
+    known: Any = (mdp.initial, mdp.available, outcomes.layout, 1.0 - outcomes.terminated)
     means: Any = mdp.mean_rewards
     return Structure(*known), Parameters(outcomes.probability, means)
 
@@ -69,8 +70,8 @@ def _optimal_actions(structure: Structure, absolute: Parameters, q: jax.Array) -
     """Also each state's expected sum of `absolute` rewards. A penalty that is never paid has no part in either."""
 
     def backup(stage: jax.Array, later: jax.Array) -> tuple[jax.Array, jax.Array]:
-        ahead = at_stage(absolute.transitions, stage) * outcome_values(structure, stage, later)
-        sizes, own = at_stage(absolute.rewards, stage) + ahead.sum(-1), at_stage(q, stage)
+        sizes = at_stage(absolute.rewards, stage) + expect(structure, absolute.transitions, stage, later)
+        own = at_stage(q, stage)
         best = own.max(-1, keepdims=True)
         slack = TIE_TOLERANCE * jnp.maximum(sizes, best_value(sizes, own == best)[:, None])
         optimal = at_stage(structure.available, stage) & (own >= best - slack)
@@ -86,7 +87,7 @@ def solve(mdp: MDP) -> Solution:
     q, values = map(np.asarray, _plan(structure, parameters))
     within_reach = np.asarray(_reachable(structure, parameters.transitions > 0, structure.available))
     q = np.where(mdp.available, q, -np.inf)
-    absolute: Any = (mdp.outcomes.probability * np.abs(mdp.outcomes.reward)).sum(-1)
+    absolute: Any = mdp.outcomes.expect(np.abs(mdp.outcomes.reward))
     optimal, sizes = map(np.asarray, _optimal_actions(structure, parameters._replace(rewards=absolute), q))
     tolerance = float(TIE_TOLERANCE * len(q) * mdp.initial @ sizes[0])
     return Solution(float(mdp.initial @ values[0]), optimal.argmax(-1), q, values, optimal, within_reach, tolerance)
@@ -97,7 +98,7 @@ def evaluate(mdp: MDP, policy: ArrayLike) -> float:
     """A policy's expected return from the start distribution."""
     structure, parameters = true_model(mdp)
     actions: Any = mdp.problem.policy(policy)
-    return float(mdp.initial @ np.asarray(_plan(structure, parameters, choices(structure, actions)).v)[0])
+    return float(_policy_value(structure, parameters, actions))
 
 
 @jax.jit

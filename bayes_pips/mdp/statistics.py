@@ -3,27 +3,30 @@
 from collections.abc import Hashable
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from bayes_pips.mdp.arrays import dense
+from bayes_pips.mdp.arrays import as_table
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
+from bayes_pips.mdp.sparse import Table, entries, row_sums
 
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
     """Counts and reward summaries for each cell, with the problem that they come from.
 
+    `counts` may be sparse, and `transition_counts` is their dense array.
     `reward_squares` is the sum of the squared rewards. An unvisited cell's mean is 0. `stationary` statistics come
     from a log without stages: its steps are dealt out over the stages, which a prior must therefore share.
     """
 
     stationary = False
 
-    transition_counts: Float[np.ndarray, "stage state action state"]
+    counts: Table
     reward_means: Float[np.ndarray, "stage state action"]
     reward_squares: Float[np.ndarray, "stage state action"] | None
     problem: Problem
@@ -44,7 +47,7 @@ class Statistics:
         `problem`, such as `mdp.problem`, brings termination, unavailable actions, labels, the start, the
         reward range and σ. Without it, episodes start as often as the first stage's counts say.
         """
-        counts = dense("transition_counts", transition_counts).copy()
+        counts = copy(as_table("transition_counts", transition_counts))
         if counts.ndim != 4 or counts.shape[1] != counts.shape[3] or counts.size == 0:
             raise ValueError(
                 f"transition_counts must have shape (stage, state, action, next state), not {counts.shape}."
@@ -53,10 +56,10 @@ class Statistics:
         if problem is not None and problem.available.shape != cells:
             raise ValueError(f"The counts have {cells} cells, but the problem has {problem.available.shape}.")
         labels = Labels.of(*cells[1:]) if problem is None else problem.labels
-        invalid = ~np.isfinite(counts) | (counts < 0)
-        if invalid.any():
-            raise ValueError(f"A count at {labels.first(invalid)} is negative, NaN or infinite.")
-        visits = counts.sum(-1)
+        where, values = entries(counts)
+        if (invalid := ~np.isfinite(values) | (values < 0)).any():
+            raise ValueError(f"A count at {labels.first_of(where, invalid, len(counts))} is negative, NaN or infinite.")
+        visits = row_sums(counts)
         if problem is None:
             starts = visits[0].sum(-1) if visits[0].any() else np.ones(cells[1])
             problem = Problem(starts / starts.sum(), np.ones(cells, bool), None, (0.0, 1.0), None, labels)
@@ -76,9 +79,13 @@ class Statistics:
             )
         return cls(counts, means, squares, problem)
 
-    @property
+    @cached_property
+    def transition_counts(self) -> Float[np.ndarray, "stage state action state"]:
+        return np.asarray(self.counts)
+
+    @cached_property
     def visits(self) -> Float[np.ndarray, "stage state action"]:
-        return self.transition_counts.sum(-1)
+        return row_sums(self.counts)
 
     def on(self, problem: Problem) -> Self:
         """The same data, under another statement of the same problem."""
@@ -122,7 +129,7 @@ class Statistics:
 
 
 def _per_cell(name: str, values: ArrayLike, visits: np.ndarray, labels: Labels) -> np.ndarray:
-    array = dense(name, values)
+    array = np.asarray(as_table(name, values))
     if array.shape != visits.shape:
         raise ValueError(f"{name} must have shape (stage, state, action) = {visits.shape}, not {array.shape}.")
     array = np.where(visits > 0, array, 0)

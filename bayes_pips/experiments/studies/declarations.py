@@ -17,6 +17,7 @@ from bayes_pips.io.text import TextFrame
 from bayes_pips.mdp.arrays import flags
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
+from bayes_pips.mdp.sparse import Table, broadcast_table, extremes_by_next_state, lookup
 
 DEFAULT_RANGE = (0.0, 1.0)
 _DECLARABLE = (
@@ -44,7 +45,7 @@ class Declarations:
     reward_std: float | None = None
     reward_range: tuple[float, float] | None = None
     initial: np.ndarray | None = None
-    continuation: np.ndarray | None = None
+    continuation: Table | None = None
     available: np.ndarray | None = None
     early_end: EarlyEnd = None
     reward_bounds: tuple[float, float] | None = None
@@ -55,7 +56,7 @@ class Declarations:
         horizon = whole_number("horizon", horizon)
         states, actions = _listed("states", states), _listed("actions", actions)
         require_memory(
-            40.0 * horizon * len(states) ** 2 * len(actions),
+            200.0 * horizon * len(states) * len(actions),
             f"A study of {len(states):,} states, {len(actions):,} actions and {horizon:,} stages",
             "Shorten the horizon, or merge states.",
         )
@@ -99,7 +100,7 @@ class Declarations:
     @property
     def outline(self) -> Problem:
         """The problem in the user's own states, whatever the data show of its ends."""
-        return Ending(np.ones(1), True, False, self.horizon).problem(self)
+        return Ending(np.ones((1, 1, 1, 1)), True, False, self.horizon).problem(self)
 
     def table(self, policy: Any) -> pd.DataFrame:
         """The labels of a policy's actions, by state and stage. A state with no action has None."""
@@ -188,7 +189,7 @@ class Ending:
     probability is learnt with the other transitions'. A flag at the last stage may be just the time limit.
     """
 
-    continuation: np.ndarray
+    continuation: Table
     declared: bool
     apart: bool
     horizon: int
@@ -200,31 +201,29 @@ class Ending:
         apart = declared.continuation is None and bool(np.isin(ends, [UNKNOWN, *np.unique(data.state)]).any())
         goes_on = 1.0 - np.isin(np.arange(states + apart), states if apart else ends)
         table = goes_on if declared.continuation is None else declared.continuation
-        shape = (len(table) if table.ndim == 4 else 1, len(goes_on), actions, len(goes_on))
-        return cls(np.broadcast_to(table, shape), declared.continuation is not None, apart, horizon)
+        if table.ndim == 1:
+            table = broadcast_table(np.asarray(table), (1, len(goes_on), actions, len(goes_on)))
+        return cls(table, declared.continuation is not None, apart, horizon)
 
     @cached_property
     def never(self) -> bool:
-        return bool((self.continuation == 1).all())
+        return bool(extremes_by_next_state(self.continuation)[0].min() == 1)
 
-    @property
+    @cached_property
     def terminal(self) -> np.ndarray:
         """The states that end an episode, however it enters them."""
-        return self.continuation.max((0, 1, 2)) == 0
+        return extremes_by_next_state(self.continuation)[1] == 0
 
     def chances(self, data: Transitions) -> np.ndarray:
         """The chance of going on after each step, taken as 1 if its next state is unknown."""
-        stage = data.stage if len(self.continuation) > 1 else 0
-        return np.where(
-            data.next_state == UNKNOWN, 1, self.continuation[stage, data.state, data.action, data.next_state]
-        )
+        return np.where(data.next_state == UNKNOWN, 1, lookup(self.continuation, data.indices))
 
     def contradictions(self, data: Transitions, followed: np.ndarray) -> np.ndarray:
         """The steps that end an episode though they cannot, or that are `followed` by more though they must end it."""
         if self.apart or (self.never and not data.terminated.any()):
             return np.zeros(len(followed), bool)
         chances, ended = self.chances(data), data.terminated & (data.stage < self.horizon - 1)
-        acted_in_terminal = False if self.declared else self.continuation[0, 0, 0, data.state] == 0
+        acted_in_terminal = False if self.declared else self.terminal[data.state]
         return (ended & (chances == 1)) | (followed & (chances == 0)) | acted_in_terminal
 
     def modelled(self, data: Transitions, shared: bool) -> Transitions:

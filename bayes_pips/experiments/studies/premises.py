@@ -21,6 +21,7 @@ from bayes_pips.inference.online import starting_knowledge
 from bayes_pips.io.receipts import Receipts
 from bayes_pips.io.steps import UNKNOWN
 from bayes_pips.mdp.logged import LogStatistics, Transitions
+from bayes_pips.mdp.sparse import extremes_by_next_state, lookup
 
 _FEW_VISITS, _FAR_NOISIER = 10, 10
 
@@ -64,10 +65,12 @@ class Premises:
     two_valued: bool
 
     @classmethod
-    def of(cls, declared: Declarations, ledger: Ledger, agent: Agent, chosen: ChosenModel | None) -> "Premises":
+    def of(
+        cls, declared: Declarations, ledger: Ledger, agent: Agent, chosen: ChosenModel | None, blocks: bool = True
+    ) -> "Premises":
         ending = Ending.of(declared, ledger.transitions)
         try:
-            model = study_model(ending.problem(declared), declared, agent, chosen)
+            model = replace(study_model(ending.problem(declared), declared, agent, chosen), blocks=blocks)
         except ValueError as error:
             if not ending.apart:
                 raise
@@ -124,7 +127,7 @@ class Premises:
     def ordinary_rewards(self) -> tuple[float, float]:
         """A reward outside these limits is worth a look at once."""
         cells, reach = self.model.cells, 4 * self.least_std
-        payoffs = np.zeros(1) if cells.payoffs is None else cells.payoffs
+        payoffs = np.array(0 if cells.payoffs is None else extremes_by_next_state(cells.payoffs))
         return cells.reward_low.min() + payoffs.min() - reach, cells.reward_high.max() + payoffs.max() + reach
 
     def std_stands(self, tally: Tally) -> bool:
@@ -150,7 +153,7 @@ class Premises:
                 cell = (int(part[faulty.argmax()]) for part in data[:3])
                 raise ValueError(f"A step at {self.model.problem.labels.cell(*cell)} {fault}")
         log = LogStatistics(self.model.problem, transitions=data)
-        return self.blank.given(log.transition_counts, log.reward_means, log.reward_squares, log.visits)
+        return self.blank.given(log.counts, log.reward_means, log.reward_squares, log.visits)
 
     def faults(self, data: Transitions, followed: np.ndarray) -> dict[str, np.ndarray]:
         """The steps, in the model's states, that the declarations or the prior rule out. Each key ends a sentence."""
@@ -160,8 +163,8 @@ class Premises:
         if self.ending.declared:
             fault = "contradicts what was declared about termination, or ends its episode with no next state."
             faults[fault] = self.ending.contradictions(data, followed)
-        if self._has_gaps:
-            rows = cells.concentration[(data.stage % len(cells.concentration), *data[1:4])]
+        if not cells.allows_all:
+            rows = lookup(cells.concentration, data.indices)
             faults["leads where the prior's support rules out."] = (rows == 0) & (data.next_state != UNKNOWN)
         if self.two_valued:
             low, high = problem.reward_range
@@ -169,10 +172,6 @@ class Premises:
             fault = f"has a reward other than {low:g} or {high:g}, as the Bernoulli likelihood needs."
             faults[fault] = ~np.isclose(spread, data.scatter, atol=1e-12 * (high - low) ** 2)
         return faults
-
-    @cached_property
-    def _has_gaps(self) -> bool:
-        return not self.model.cells.concentration.all()
 
     def outgrown_by(self, data: Transitions, followed: np.ndarray) -> bool:
         """Whether these steps contradict something that was only inferred from earlier ones."""
@@ -182,22 +181,21 @@ class Premises:
             return False
         if (payoffs := self.model.cells.payoffs) is not None:
             data = self.ending.modelled(data, self.shared)
-            paid = np.isclose(data.reward, payoffs[(0, *data[1:4])], rtol=1e-6, atol=0)
+            paid = np.isclose(data.reward, lookup(payoffs, data.indices), rtol=1e-6, atol=0)
             return not (paid | (data.next_state == UNKNOWN)).all()
         return self.chosen.likelihood == "bernoulli" and not np.isin(data.reward, self.model.problem.reward_range).all()
 
     def require_plausible(self, knowledge: Knowledge, std: float | None = None) -> None:
         """Refuse a mean reward that is six standard errors outside the prior's range, by default whatever σ may be."""
-        tally = knowledge.tally_by_next_state()
-        counts, visits, sums, _ = map(np.asarray, tally)
-        means = sums / np.maximum(visits, 1)
+        tally, cells = knowledge.tally, self.model.cells
+        visits = np.asarray(tally.visits)
+        means = np.asarray(tally.reward_sums) / np.maximum(visits, 1)
+        counts = None if cells.payoffs is None else knowledge.statistics(self.model.problem).counts
         if not (std := std or self.declared.reward_std):
             std = max(self.least_std, Scatter.of(tally, self.model.cells).upper_std(CONCLUSIVE))
             # A few rewards may agree by chance in a cell that is far noisier than the others.
             visits = np.where(visits < _FEW_VISITS, visits / _FAR_NOISIER**2, visits)
-        told: Any = SimpleNamespace(
-            transition_counts=counts, visits=visits, reward_means=means, problem=self.model.problem
-        )
+        told: Any = SimpleNamespace(counts=counts, visits=visits, reward_means=means, problem=self.model.problem)
         self.model.cells.require_plausible_means(told, std)
 
     def range_doubt(self, knowledge: Knowledge, std: float) -> str:

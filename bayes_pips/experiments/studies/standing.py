@@ -1,6 +1,5 @@
 """Where a study stands. A value of this class never changes, so a step that fails leaves nothing half done."""
 
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,9 +10,9 @@ import numpy as np
 from bayes_pips.agents.base import Agent
 from bayes_pips.agents.sharp_pips import SharpPIPS
 from bayes_pips.agents.stopping import StoppingRule
+from bayes_pips.experiments.arguments import MAX_EPISODES
 from bayes_pips.experiments.certificate import Certificate, Certifier, withheld
 from bayes_pips.experiments.loop import Keys, first_state
-from bayes_pips.experiments.simulate import MAX_EPISODES
 from bayes_pips.experiments.studies.declarations import Declarations
 from bayes_pips.experiments.studies.ledger import Ledger, as_transitions
 from bayes_pips.experiments.studies.margins import checked_against_spread, seen_correlation, start_bounds
@@ -172,9 +171,9 @@ class Standing:
                 # The loss is a sum over start states, so bounds on their chances bound it, whatever their total.
                 notes = [f"No initial was declared, so bounds on it take the chance of an error to {delta:g} in all."]
                 weights, delta = start_bounds(starts, _START_SHARE * delta), (1 - _START_SHARE) * delta
-        knowledge, model = self._assuming(std, weights), copy(premises.model)
-        # A copy keeps the model's traced programs.
-        vars(model)["problem"] = replace(model.problem, initial=np.asarray(knowledge.structure.initial), reward_std=std)
+        knowledge = self._assuming(std, weights)
+        problem = replace(premises.model.problem, initial=np.asarray(knowledge.structure.initial), reward_std=std)
+        model = replace(premises.model, problem=problem)
         answer = self.answers()[0]
         if doubt := self._doubt() or premises.range_doubt(knowledge, std):
             found = withheld(answer, episodes, doubt)
@@ -191,9 +190,12 @@ class Standing:
         if not premises.std_stands(knowledge.tally):
             # Within bounds, a reward and a next state that are both still unseen may be one event.
             return knowledge, 1.0
-        data, cells = premises.ending.modelled(self.ledger.transitions, premises.shared), knowledge.concentration.shape
+        data, cells = (
+            premises.ending.modelled(self.ledger.transitions, premises.shared),
+            premises.model.cells.widths.shape,
+        )
         checked = _checked_against_spread(knowledge, premises.unchecked_std, noisier_too=True)
-        return checked, seen_correlation(data, cells[:3], std)
+        return checked, seen_correlation(data, cells, std)
 
     @cached_property
     def contradiction(self) -> str:

@@ -65,8 +65,7 @@ def _propose(
     # The agent must go back to the cells whose few rewards a certificate will not yet trust.
     knowledge = checked_against_spread(replace(knowledge, tally=tally), least_std, noisier_too=False)
     policy, state, refreshed = begin_episode(agent, state, knowledge, keys, jnp.asarray(episode))
-    # Each array handed back takes time, so the prior stays behind unless it has changed.
-    return policy, state, tally if refreshed is knowledge else replace(refreshed, tally=tally)
+    return policy, state, replace(refreshed, tally=tally).learnt
 
 
 def propose(
@@ -74,8 +73,8 @@ def propose(
 ) -> tuple[Policy, Any, Knowledge]:
     """Learn from one episode, if there is one, and begin the next. One compiled call costs half as much as two."""
     batch = np.zeros((1, 5, len(knowledge.structure.available))) if unlearnt is None else unlearnt
-    policy, state, changed = _propose(agent, state, knowledge, batch, keys, episode, least_std)
-    return policy, state, replace(knowledge, tally=changed) if isinstance(changed, Tally) else changed
+    policy, state, learnt = _propose(agent, state, knowledge, batch, keys, episode, least_std)
+    return policy, state, knowledge.having(learnt)
 
 
 @compiled()

@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from bayes_pips.agents.base import Agent
 from bayes_pips.agents.stopping import StoppingRule
 from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.experiments.arguments import MAX_EPISODES
 from bayes_pips.experiments.certificate import Certificate, Certifier, withheld
 from bayes_pips.experiments.loop import keys_of
-from bayes_pips.experiments.simulate import MAX_EPISODES
 from bayes_pips.experiments.studies import live
 from bayes_pips.experiments.studies.declarations import Declarations, take_declarations
 from bayes_pips.experiments.studies.ledger import Ledger

@@ -41,6 +41,7 @@ def write_study(path: FilePath, standing: Standing, options: dict[str, Any], his
     objects = options | {"agent": standing.agent, "declared": premises.declared, "chosen": premises.chosen}
     header = {name: recipe(value, tables) for name, value in objects.items()} | {
         "prior": recipe(premises.model.cells),
+        "blocks": premises.model.blocks,
         "asked": history.asked,
         "choice": standing.choice,
         "stationary": standing.stationary,
@@ -120,12 +121,13 @@ class SavedStudy:
     def standing(self, agent: Agent) -> Standing:
         header, declared, ledger = self._header, self._object("declared"), self.ledger
         how = (header["choice"] if agent.prior is None else None, header["stationary"])
-        changes = differences(header["agent"], recipe(agent), "agent")
+        version = header["format_version"]
+        changes = differences(header["agent"], recipe(agent, version=version), "agent")
         if not changes:
-            premises = Premises.of(declared, ledger, agent, self._object("chosen"))
+            premises = Premises.of(declared, ledger, agent, self._object("chosen"), header["blocks"])
             # The package's own priors are saved whole, and their tables may round otherwise on another processor.
             if code_in(header["agent"]):
-                changes = differences(header["prior"], recipe(premises.model.cells), "prior")
+                changes = differences(header["prior"], recipe(premises.model.cells, version=version), "prior")
         if not changes:
             try:
                 held = restored(from_group("state", self._arrays), first_state(agent, premises.blank), premises.blank)

@@ -1,0 +1,124 @@
+"""What the runner plays: an agent's setup on a task, and its run on one seed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bayes_pips.agents.base import Agent
+from bayes_pips.experiments.recipes import code_in, recipe
+from bayes_pips.inference.model import Model, read_model
+from bayes_pips.io.archives import Arrays
+from bayes_pips.io.results import installed_version
+from bayes_pips.mdp.mdp import MDP
+from bayes_pips.parallel import Advance
+
+
+def current_release() -> str:
+    return f"bayes-pips {installed_version('bayes-pips')} with JAX {jax.__version__}"
+
+
+@cache
+def _software_digest() -> str:
+    """Changes with JAX and with this package, either of which may compile the same agent to other code."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return sha256(b"".join([current_release().encode(), *map(Path.read_bytes, sources)])).hexdigest()[:24]
+
+
+class Run:
+    """One agent on one seed. On a continuing task, `episodes` counts steps.
+
+    A run depends on its seed alone: not on the other runs, on its checkpoints or on where it was paused.
+    """
+
+    episodes: int
+
+    def play_until(self, episodes: int, advance: Advance) -> None:
+        """Play on, and report each stretch. `advance` may raise, to stop the run between two stretches."""
+        raise NotImplementedError
+
+    def record(self) -> Arrays:
+        """What there is to record now."""
+        raise NotImplementedError
+
+    def snapshot(self) -> Arrays:
+        raise NotImplementedError
+
+    def resume(self, arrays: Arrays, episodes: int) -> None:
+        """Take up a snapshot that a run with the same setup and seed made after this many episodes."""
+        raise NotImplementedError
+
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
+        """Play up to the goal, and give the records at these checkpoints on the way."""
+        for checkpoint in checkpoints:
+            self.play_until(checkpoint, advance)
+            yield checkpoint, self.record()
+        self.play_until(goal, advance)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A run after some episodes, as data: its snapshot, its records by episode, and the software that played it."""
+
+    episodes: int = 0
+    state: Arrays = field(default_factory=dict)
+    records: dict[int, Arrays] = field(default_factory=dict)
+    releases: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, run: Run, records: dict[int, Arrays]) -> "Progress":
+        return cls(run.episodes, run.snapshot(), records, frozenset([current_release()]))
+
+
+class Setup:
+    """An agent on an MDP, ready to run on any seed. A worker on another machine makes it again from its arguments."""
+
+    # The episodes that a first call can play without keeping anyone waiting.
+    first_stretch = 64
+
+    def __init__(self, mdp: MDP, agent: Agent, **options: Any) -> None:
+        self.mdp, self.agent, self.options = mdp, agent, options
+        model = read_model(agent.prior, mdp.problem, agent.likelihood)
+        self.model: Model = replace(model, blocks=options["blocks"])
+        self.model.require_covering(mdp)
+
+    def new_run(self, seed: int) -> Run:
+        raise NotImplementedError
+
+    def run(self, seed: int, since: Progress) -> Run:
+        run = self.new_run(seed)
+        if since.episodes:
+            run.resume(since.state, since.episodes)
+        return run
+
+    @property
+    def run_bytes(self) -> int:
+        """The memory that one run holds between its episodes."""
+        raise NotImplementedError
+
+    def code_digest(self) -> str:
+        """A digest of what a run computes, which changes with the code of the agent or of a sampled prior."""
+        raise NotImplementedError
+
+    def parts(self) -> dict[str, Any]:
+        """All that decides a run, besides its seed. A conjugate prior is its tables, whatever made them."""
+        prior = self.model.cells if self.model.method == "conjugate" else self.model.prior
+        return {"mdp": self.mdp, "agent": replace(self.agent, prior=None), "prior": prior}
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The parts as JSON, with a digest of any that are the user's code."""
+        settings = {name: recipe(part) for name, part in self.parts().items()}
+        if not code_in(list(settings.values())):
+            return settings | {"code": None}
+        # A sampled prior's support and known rewards reach the loop as data, which its digest does not cover.
+        digest = [self.code_digest(), recipe(self.model.cells)]
+        return settings | {"code": {"digest": digest, "software": _software_digest()}}
+
+
+def bytes_of(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
