@@ -34,9 +34,9 @@ from .experiments.simulate import simulate as simulate
 from .experiments.studies.study import Study as Study
 from .experiments.sweep import sweep as sweep
 from .inference import priors as priors
+from .inference.base_posterior import Posterior as Posterior
 from .inference.chosen import ChosenModel as ChosenModel
 from .inference.chosen import choose_model as choose_model
-from .inference.posterior import Posterior as Posterior
 from .inference.posterior import posterior as posterior
 from .io.episodes import read_episodes as read_episodes
 from .io.gymnasium import from_gymnasium as from_gymnasium

@@ -7,6 +7,20 @@ from typing import Any
 import psutil
 
 
+class KeywordError(ValueError):
+    """A refusal that a keyword would settle. The command line names its option instead."""
+
+    def __init__(self, before: str, keyword: str, after: str) -> None:
+        super().__init__(before, keyword, after)
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+    def for_command_line(self) -> str:
+        before, keyword, after = self.args
+        return f"{before} --{'-'.join(keyword.split('_'))} {after}"
+
+
 def whole_number(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

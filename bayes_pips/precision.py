@@ -6,6 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from bayes_pips.checks import require_program_memory
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -21,11 +23,33 @@ def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return scoped
 
 
-def compiled(**jit_options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` for a job on small arrays.
+class _Compiled:
+    """A jitted function that refuses arguments for which its arrays would not fit in memory."""
 
-    Splitting one operation over cores, or handing it to a matrix library, costs more than it saves on these.
-    The cores share out whole jobs instead. XLA ignores the name of a pass that it does not have.
-    """
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter"}
-    return functools.partial(jax.jit, compiler_options=options, **jit_options)
+    def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
+        # Splitting one operation over cores, or handing it to a matrix library, costs more than it saves on small
+        # arrays. The cores share out whole jobs instead. XLA ignores the name of a pass that it does not have.
+        options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter"}
+        self._jitted = jax.jit(function, compiler_options=options, **jit_options)
+        self._static, self._fitting = jit_options.get("static_argnums"), set[int]()
+        self.trace, self.eval_shape = self._jitted.trace, self._jitted.eval_shape
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        static = None if self._static is None else args[self._static]
+        sizes = hash((structure, static, *(getattr(leaf, "shape", None) for leaf in leaves)))
+        if sizes not in self._fitting:
+            # The call below finds this compilation in JAX's cache.
+            require_program_memory(
+                self.trace(*args, **kwargs).lower().compile(),
+                "One step of this calculation",
+                "Declare the prior's support, share its stages, merge states, or shorten the horizon.",
+            )
+            self._fitting.add(sizes)
+        return self._jitted(*args, **kwargs)
+
+
+def compiled(**jit_options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit`, with a check of the memory that each new size of arguments needs."""
+    return functools.partial(_Compiled, **jit_options)

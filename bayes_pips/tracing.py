@@ -56,3 +56,8 @@ class Frozen:
 
     def digest(self) -> str:
         return digest_of(f"{self._jaxpr} {self._outputs}", self._jaxpr)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether a pytree depends on nothing that is being traced."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))

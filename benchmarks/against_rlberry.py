@@ -1,5 +1,6 @@
-"""Episodes per CPU second of PSRL and UCBVI, here and in rlberry 0.5.0, after compilation and with the default checkpoints.
+"""Episodes per CPU second of PSRL and UCBVI, here and in rlberry 0.5.0.
 
+Ours are timed after compilation, with the default checkpoints.
 rlberry needs an environment of its own:
 
     python3.10 -m venv .venv-rlberry

@@ -15,7 +15,6 @@ import numpy as np
 from scipy import sparse
 
 import bayes_pips as bp
-from benchmarks.logs import simulate_log
 
 HORIZON, EPISODES, SEEDS = 50, 200, 2
 
@@ -42,10 +41,21 @@ def simulated(mdp, agent, folder):
     assert last.visits[0].sum() == EPISODES
 
 
+def played(mdp, policy, generator):
+    outcomes, state = mdp.outcomes.listed(), generator.choice(mdp.states, p=mdp.initial)
+    for step, actions in enumerate(policy):
+        own = outcomes.select(np.flatnonzero((outcomes.state == state) & (outcomes.action == actions[state])))
+        _, _, action, following, _, reward, ended = own.select(generator.choice(len(own.state), p=own.probability))
+        yield {"step": step, "state": state, "action": action, "reward": reward, "next_state": following, "done": ended}
+        if ended:
+            return
+        state = following
+
+
 def studied(mdp, agent, folder):
     study = bp.Study.from_problem(mdp.problem, agent=agent, epsilon=0.1)
     for episode in range(20):
-        study.tell(simulate_log(mdp, np.eye(mdp.actions)[study.ask()], 1, episode).assign(episode=episode))
+        study.tell(list(played(mdp, study.ask(), np.random.default_rng(episode))))
     study.save(folder / "study")
     assert bp.Study.load(folder / "study").episodes == 20
 

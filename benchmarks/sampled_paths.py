@@ -48,7 +48,7 @@ def references():
     print("The reference error probabilities, with the conjugate prior forced through NUTS")
     for name, expected in reference("error_probabilities").items():
         case, started = Case.from_reference(name), time.perf_counter()
-        found = bp.error_probability(case.posterior().without_shortcuts(), case.policy, epsilon=case.epsilon)
+        found = bp.error_probability(case.posterior(method="nuts"), case.policy, epsilon=case.epsilon)
         estimate = f"{found.log_prob:8.2f} ± {found.stderr:.2f} ({found.log_prob / expected['log_prob'] - 1:+.2%})"
         seconds = time.perf_counter() - started
         print(

@@ -50,10 +50,10 @@ class Case:
         arrays = (np.array(case[key]) for key in ("transition_counts", "reward_means", "policy"))
         return cls(*arrays, case["epsilon"], case["reward_std"])
 
-    def posterior(self):
+    def posterior(self, **options):
         statistics = bp.Statistics.from_counts(self.counts, self.means, initial=0)
         prior = bp.priors.paper(self.concentration, support=self.support, shared_stages=self.shared)
-        return bp.posterior(statistics, prior, reward_std=self.reward_std, eta=self.eta)
+        return bp.posterior(statistics, prior, reward_std=self.reward_std, eta=self.eta, **options)
 
     def scaled(self, factor):
         return replace(self, counts=np.round(self.counts * factor))

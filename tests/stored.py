@@ -16,9 +16,14 @@ import pandas as pd
 import bayes_pips as bp
 from tests.oracles import instance
 from tests.systems import play
+from tests.uneven import uneven
 
 DENSE = instance("dense")
 BANDIT = bp.MDP(np.ones((1, 2, 1)), [[0.6, 0.4]], horizon=1, reward_std=0.5)
+COINS = bp.MDP(
+    [[[0.4, 0.6], [0.7, 0.3]]] * 2, np.tile([0.0, 1.0], (1, 2, 2, 1)), horizon=1, reward_std=0, order="state-first"
+)
+UNEVEN = uneven(ends=False)
 SIZES = {"episodes": 60, "seeds": 1, "checkpoints": [20], "progress": False}
 TOLD = 30
 
@@ -44,6 +49,12 @@ def uncertain_floor(problem):
     numpyro.sample("rewards", dist.Uniform(low, 1).expand((1, 1, 2)).to_event(3))
 
 
+def uncertain_beta(problem):
+    weight = numpyro.sample("weight", dist.Uniform(1, 3))
+    numpyro.sample("transitions", dist.Dirichlet(np.ones((1, 2, 2, 2))).to_event(3))
+    numpyro.sample("rewards", dist.Beta(weight, 1).expand((1, 2, 2)).to_event(3))
+
+
 def beta_rewards(problem):
     numpyro.sample("transitions", dist.Dirichlet(np.ones((1, 1, 2, 1))).to_event(3))
     numpyro.sample("rewards", dist.Beta(2, 2).expand((1, 1, 2)).to_event(3))
@@ -55,6 +66,11 @@ CASES = {
     "ucbvi": (DENSE, bp.agents.UCBVI()),
     "collapsed_prior": (BANDIT, bp.agents.PSRL(prior=uncertain_floor)),
     "nuts_prior": (BANDIT, bp.agents.PSRL(prior=beta_rewards)),
+    "bernoulli": (COINS, bp.agents.PSRL(prior=uncertain_beta, likelihood="bernoulli")),
+    "uneven": (
+        UNEVEN,
+        bp.agents.UCBVI(prior=bp.priors.paper(support=UNEVEN, known_rewards=UNEVEN, shared_stages=True)),
+    ),
     "own_agent": (DENSE, Wanderer(bias=0.3)),
 }
 

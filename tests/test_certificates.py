@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, stats
 
 import bayes_pips as bp
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.posterior import posterior_of
 from bayes_pips.precision import in_float64
 from tests.stored import DENSE, log_of
 from tests.test_study import PSRL, QUESTIONS, Recording, new_study
@@ -62,7 +62,7 @@ def test_bounds_give_the_posterior_of_rewards_at_the_bounds():
     QUESTIONS.clear()
     bandit([2.0] * 40, [-1.0, 5.0] * 15, reward_bounds=(-2, 8), epsilon=0, stopping=Recording()).certificate()
     (question,) = QUESTIONS
-    found = bp.error_probability(in_float64(Posterior.of)(question.knowledge, question.model), [[0]])
+    found = bp.error_probability(posterior_of(question.knowledge, question.model, 5.0), [[0]])
     own, rival = stats.beta(1 + 16, 1 + 24), stats.beta(1 + 12, 1 + 18)
     expected = integrate.quad(lambda mean: own.pdf(mean) * rival.sf(mean), 0, 1)[0]
     assert abs(found.log_prob - np.log(expected)) < 4 * found.stderr

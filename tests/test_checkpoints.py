@@ -12,10 +12,9 @@ import xarray as xr
 import bayes_pips as bp
 from bayes_pips.diagnostics import contraction as curves
 from bayes_pips.experiments import runner, runs
-from bayes_pips.experiments.loop import EpisodicRun
 from bayes_pips.experiments.recipes import differences, rebuilt, recipe
 from bayes_pips.io.archives import read_archive, write_archive
-from tests.interruptions import press_ctrl_c, watch_episodes
+from tests.interruptions import before_each_stretch, in_short_stretches, press_ctrl_c, watch_episodes
 from tests.oracles import instance
 
 DENSE = instance("dense")
@@ -95,20 +94,20 @@ def test_runs_too_large_to_advance_together_keep_their_finished_seeds(whole, mon
 
 
 def test_a_run_that_dies_goes_on_from_its_last_save(whole, tmp_path, monkeypatch):
-    play_until, folder = EpisodicRun.play_until, tmp_path / "runs"
+    folder = tmp_path / "runs"
 
-    def copy_midway(run, episodes, advance):
+    def copy_midway(run, _):
         if run.episodes >= 200 and not (tmp_path / "copy").exists():
             shutil.copytree(folder, tmp_path / "copy")
             before.append(sum(played))
-        play_until(run, episodes, advance)
 
-    monkeypatch.setattr(EpisodicRun, "play_until", copy_midway)
     played, before = watch_episodes(monkeypatch), []
+    in_short_stretches(monkeypatch)
+    before_each_stretch(monkeypatch, copy_midway)
     simulate(folder=folder, save_every=0, workers=1)
     played.clear()
     xr.testing.assert_identical(simulate(folder=tmp_path / "copy"), whole)
-    assert sum(played) == 4 * 400 - before[0] and before[0] >= 200 + 3 * 30
+    assert sum(played) == 4 * 400 - before[0] and before[0] >= 200 + 3 * 10
 
 
 @pytest.mark.parametrize(

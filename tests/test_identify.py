@@ -58,7 +58,7 @@ def test_resampling_stops_as_often_as_b_draws_miss():
 
 def test_lemma_5_inflates_the_posterior_and_draws_fewer():
     rule, eta = bp.agents.ResamplingStopping(threshold="lemma"), 10_000**-0.25
-    assert rule.inflation(9999) == pytest.approx(eta)
+    assert rule.eta(9999) == pytest.approx(eta)
     assert np.exp(rule.log_draws(2, 9999, 0.01)) == pytest.approx(1e6**eta * np.log(999_900))
 
 
@@ -80,7 +80,7 @@ def test_the_guard_keeps_a_prior_from_certifying_what_the_data_do_not_show():
     posterior = bp.posterior(bp.Statistics.from_counts(counts, mdp.rewards, problem=mdp.problem), bp.priors.sparse())
     asked = question(posterior, np.zeros((20, 3)), 0.01, 0.2)
     assert bp.solve(mdp).value - bp.evaluate(mdp, asked.policy) > 0.2
-    doubt = bp.agents.PosteriorStopping()._likelihood_doubt(asked, asked.generator())
+    doubt = bp.agents.PosteriorStopping()._likelihood_objection(asked, asked.generator())
     # The likeliest alternative leaks 0.2/19 of the safe action to an unvisited state, where the policy can lose 19.
     assert f"log likelihood ratio is {-200 * np.log1p(-0.2 / 19):.1f}" in doubt
 

@@ -8,7 +8,7 @@ from scipy.special import gammaln
 import bayes_pips as bp
 from bayes_pips.inference.chosen import FittedPrior
 from bayes_pips.inference.pooled.fit import fit_model
-from bayes_pips.inference.pooled.means import Sighting, sightings
+from bayes_pips.inference.pooled.means import GroupMean, group_means
 from bayes_pips.inference.pooled.nest import nested
 from bayes_pips.inference.pooled.rows import NestedRows
 from bayes_pips.inference.pooled.worlds import PooledPosterior
@@ -23,7 +23,7 @@ def statistics_of(mdp, episodes, seed=0, share=1.0):
 def test_nested_normals_match_the_joint_normal():
     generator = np.random.default_rng(0)
     group, means, noise = np.array([0, 0, 1, 1, 1]), generator.normal(size=5), generator.random(5)
-    found, evidence = sightings([np.zeros(2, int), group], Sighting(means, 1 / noise), [0.3, 0.2])
+    found, evidence = group_means([np.zeros(2, int), group], GroupMean(means, 1 / noise), [0.3, 0.2])
     given_root = 0.3 * (group[:, None] == group) + np.diag(0.2 + noise)
     assert evidence - 2.5 * np.log(2 * np.pi) == pytest.approx(
         stats.multivariate_normal(cov=1 + given_root).logpdf(means)

@@ -8,7 +8,7 @@ import pytest
 
 import bayes_pips as bp
 from bayes_pips.agents.pips import PIPSState
-from bayes_pips.alternative.gaps import Knowns, deviation_costs, gap_information
+from bayes_pips.alternative.gaps import deviation_costs, gap_information
 from bayes_pips.alternative.probability import prepare
 from tests.oracles import instance, optimal_q, random_case, reference
 
@@ -43,7 +43,7 @@ def test_the_reward_is_the_kl_to_the_likeliest_alternative_of_a_bandit():
     visits, means, sigma = np.array([4e4, 1e4]), np.array([0.6, 0.5]), 0.5
     knowledge = bp.posterior(bp.Statistics.from_counts([[visits[:, None]]], [[means]]), reward_std=sigma).knowledge
     event = prepare(knowledge, 1.0, np.zeros((1, 1), np.int32), 0.0, True, None)[1]
-    reward, depth = jax.jit(lambda: gap_information(Knowns.of(knowledge.belief(), sigma), event, 0.0))()
+    reward, depth = jax.jit(lambda: gap_information(knowledge.belief().information(sigma), event, 0.0))()
     divergences = (means - visits @ means / visits.sum()) ** 2 / (2 * sigma**2)
     np.testing.assert_allclose(reward[0, 0], divergences, rtol=0.01)
     assert depth == pytest.approx(visits @ divergences, rel=0.01)

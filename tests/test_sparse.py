@@ -17,34 +17,9 @@ from bayes_pips.alternative.probability import prepare
 from bayes_pips.alternative.tilting import tilt_along
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.sparse import SparseTable
-from bayes_pips.precision import in_float64
+from bayes_pips.precision import compiled, in_float64
 from tests.stored import log_of
-
-STATES, ACTIONS, HORIZON = 24, 2, 3
-
-
-def uneven_arrays(stages=1, seed=0):
-    """Most rows have two successors, and two rows have many. Rewards and ends come with the transition."""
-    generator = np.random.default_rng(seed)
-    shape = (stages, STATES, ACTIONS, STATES)
-    widths = np.full(shape[:3], 2)
-    widths[:, 0, 1], widths[-1, 5, 0] = STATES, 11
-    support = generator.random(shape).argsort(-1) < widths[..., None]
-    weights = support * generator.uniform(0.5, 1, shape)
-    payoffs, ends = support * generator.random(shape), support & (generator.random(shape) < 0.1)
-    return weights / weights.sum(-1, keepdims=True), payoffs, ends
-
-
-def uneven(stages=1, form=np.asarray, **options):
-    rows, payoffs, ends = map(form, uneven_arrays(stages))
-    return bp.MDP(rows, payoffs, terminated=ends, horizon=HORIZON, **({"reward_std": 0.1} | options))
-
-
-def as_large(patch):
-    """Treat every MDP as one of the largest."""
-    patch.setattr("bayes_pips.mdp.sparse.DENSE_ENTRIES", 0)
-    patch.setattr("bayes_pips.mdp.layout.BLOCKED_ENTRIES", 0)
-    patch.setattr("bayes_pips.experiments.simulate.DENSE_BYTES", 0)
+from tests.uneven import ACTIONS, HORIZON, STATES, as_large, uneven, uneven_arrays
 
 
 def both_ways(call):
@@ -160,8 +135,9 @@ def test_a_seed_plays_the_same_episodes_in_blocks(dense_and_listed):
         lambda runs: runs.isel(stage=1, state=[3, 0], next_state=slice(None, None, -2)),
         lambda runs: runs[RECORDED].mean("seed").assign_attrs(runs.attrs),
         lambda runs: xr.concat([runs.isel(seed=[1]), runs.isel(seed=[0])], "seed", data_vars="all"),
+        lambda runs: runs.assign(reward_means=2 * runs["reward_means"]),
     ],
-    ids=["whole", "runs", "cells", "mean", "joined"],
+    ids=["whole", "runs", "cells", "mean", "joined", "changed"],
 )
 def test_listed_runs_read_and_save_as_dense_ones(change, dense_and_listed, tmp_path):
     dense, listed = (change(runs.sel(agent=["Uniform"])) for runs in dense_and_listed)
@@ -202,7 +178,7 @@ def test_a_study_in_blocks_counts_saves_and_refuses(tmp_path, monkeypatch):
     study.save(tmp_path / "study")
     loaded, counts = bp.Study.load(tmp_path / "study"), np.zeros((HORIZON, *rows.shape[1:]))
     np.add.at(counts, tuple(log[name] for name in ("step", "state", "action", "next_state")), 1)
-    knowledge = loaded._standing.knowledge
+    knowledge = loaded._state.knowledge
     assert knowledge.layout.owners is not None and (knowledge.by_next_state(knowledge.tally.counts) == counts).all()
     np.testing.assert_array_equal(loaded.ask(), study.ask())
     with pytest.raises(ValueError, match="support rules out"):
@@ -231,5 +207,16 @@ def test_a_users_prior_on_100_000_states_needs_no_dense_array():
     for call in (lambda: runs["transition_counts"].to_numpy(), lambda: mdp.transitions):
         with pytest.raises(ValueError, match="GB of memory"):
             call()
+    with pytest.raises(ValueError, match="SharpPIPS on MDP.*GB of memory.*epsilon above 0"):
+        bp.simulate(mdp, bp.agents.SharpPIPS(prior=prior), episodes=1, seeds=1, progress=False)
     with pytest.raises(ValueError, match="Declare its support"):
         bp.simulate(mdp, bp.agents.PSRL(), episodes=1, seeds=1)
+
+
+def test_compiled_code_is_refused_by_the_real_size_of_its_arrays(monkeypatch):
+    sort_sums = compiled()(lambda values: jax.numpy.sort((values[:, None] + values).ravel())[0])
+    monkeypatch.setattr("bayes_pips.checks.memory_limit", lambda: 1e6)
+    assert sort_sums(np.ones(100, np.float32)) == 2
+    for _ in range(2):
+        with pytest.raises(ValueError, match="about 40.0 GB"):
+            sort_sums(np.ones(100_000, np.float32))

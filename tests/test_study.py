@@ -44,10 +44,16 @@ def random_log(mdp, episodes, seed=0, first=0):
 
 @in_float64
 def contents(study):
-    standing = study._standing
-    ledger, receipts = standing.ledger, study._history.receipts
-    told = (ledger.digest(), ledger.starts, ledger.values, sorted(receipts.episodes.items()), sorted(receipts.tables))
-    held = (standing.current, told, study._history.asked)
+    study_state = study._state
+    observations, receipts = study_state.observations, study._history.receipts
+    told = (
+        observations.digest(),
+        observations.starts,
+        observations.values,
+        sorted(receipts.episodes.items()),
+        sorted(receipts.tables),
+    )
+    held = (study_state.current, told, study._history.asked)
     return [np.asarray(leaf).tolist() for leaf in jax.tree.leaves(held)]
 
 
@@ -81,8 +87,10 @@ def test_a_study_and_the_compiled_loop_reach_the_same_state(agent):
             {"step": [0, 1, 2], "state": states, "action": actions, "reward": rewards, "next_state": next_states}
         )
     run = EpisodicSetup(DENSE, study.certifier.agent, blocks=True, threads=1).new_run(5)
-    run.play_until(300, lambda _: None)
-    jax.tree.map(np.testing.assert_array_equal, study._standing.current, (run.state, run.knowledge))
+    list(run.play(300, [], lambda _: None))
+    jax.tree.map(
+        np.testing.assert_array_equal, *map(jax.tree.leaves, (study._state.current, (run.state, run.knowledge)))
+    )
     np.testing.assert_array_equal(study.recommend(), run.policy)
 
 
@@ -100,7 +108,7 @@ def test_late_shuffled_and_batched_episodes_count_once_each_and_compile_nothing(
     counts, sums = np.zeros((3, 4, 3, 4)), np.zeros((3, 4, 3))
     np.add.at(counts, tuple(log[["step", "state", "action", "next_state"]].to_numpy().T), 1)
     np.add.at(sums, tuple(log[["step", "state", "action"]].to_numpy().T), log["reward"])
-    tally, statistics = study._standing.knowledge.tally, study.statistics
+    tally, statistics = study._state.knowledge.tally, study.statistics
     np.testing.assert_array_equal([tally.counts, statistics.transition_counts], [counts, counts])
     np.testing.assert_allclose([tally.reward_sums, statistics.reward_means * statistics.visits], [sums, sums])
 
@@ -108,7 +116,7 @@ def test_late_shuffled_and_batched_episodes_count_once_each_and_compile_nothing(
 def test_a_step_without_a_next_state_counts_its_reward_alone():
     study = new_study()
     study.tell(random_log(DENSE, 40).drop(columns="next_state"))
-    counts, visits, *_ = jax.device_get(study._standing.knowledge.tally)
+    counts, visits, *_ = jax.device_get(study._state.knowledge.tally)
     assert np.sum(counts, (1, 2, 3)).tolist() == [40, 40, 0] and np.sum(visits, (1, 2)).tolist() == [40] * 3
 
 
@@ -254,15 +262,15 @@ def test_a_log_starts_a_study_with_its_own_model_until_that_is_contradicted(tmp_
     log = random_log(mdp, 500)
     study, chosen = bp.Study.from_log(log, agent=PSRL), bp.choose_model(read := bp.read_episodes(log))
     expected = chosen.posterior(read).knowledge
-    jax.tree.map(np.testing.assert_allclose, study._standing.knowledge.tally, expected.tally)
-    np.testing.assert_allclose(study._standing.knowledge.concentration, expected.concentration)
-    assert study.episodes == 500 and study._standing.premises.model.cells.knows_rewards
+    jax.tree.map(np.testing.assert_allclose, study._state.knowledge.tally, expected.tally)
+    np.testing.assert_allclose(study._state.knowledge.concentration, expected.concentration)
+    assert study.episodes == 500 and study._state.assumptions.model.cells.knows_rewards
     study.tell(random_log(mdp, 2, first=500))
     study.save(tmp_path / "study")
     assert contents(study) == contents(study := bp.Study.load(tmp_path / "study"))
     with pytest.warns(UserWarning, match="chosen anew"):
         study.tell(random_log(mdp, 2, first=502).assign(reward=7.0))
-    assert study.episodes == 504 and not study._standing.premises.model.cells.knows_rewards
+    assert study.episodes == 504 and not study._state.assumptions.model.cells.knows_rewards
 
 
 def test_a_small_log_is_not_taken_to_show_every_reward():
@@ -271,7 +279,7 @@ def test_a_small_log_is_not_taken_to_show_every_reward():
     assert "every reward so far is the same" in study.certificate().reason
     with pytest.warns(UserWarning, match="chosen anew"):
         study.tell(random_log(system(0.1, reward_std=0), 1, first=12))
-    low, high = study._standing.premises.model.problem.reward_range
+    low, high = study._state.assumptions.model.problem.reward_range
     assert study.should_stop() and low < 0 and high > 1
 
 
@@ -280,7 +288,7 @@ def test_states_can_be_added_later():
     study.tell(random_log(DENSE, 9).replace({"state": {3: 2}, "next_state": {3: 2}}))
     study.declare(states=4)
     study.tell(random_log(DENSE, 9, first=9))
-    assert study.statistics.visits.sum() == np.array(study._standing.knowledge.tally.visits).sum() == 54
+    assert study.statistics.visits.sum() == np.array(study._state.knowledge.tally.visits).sum() == 54
     with pytest.raises(ValueError, match="can only grow"):
         study.declare(states=[1, 0, 2, 3])
 
@@ -318,7 +326,7 @@ def test_the_users_code_must_be_given_again(tmp_path):
 def test_a_study_of_format_1_still_loads():
     study = bp.Study.load(Path(__file__).parent / "reference" / "format_1_study.npz")
     assert study.states == ("a", "b", "c", 7) and study.episodes == 20 and study.certifier.epsilon == 0.25
-    np.testing.assert_array_equal(study._standing.knowledge.tally.counts, study.statistics.transition_counts)
+    np.testing.assert_array_equal(study._state.knowledge.tally.counts, study.statistics.transition_counts)
     assert study.statistics.visits.sum() == 60 and study.ask().shape == (3, 4)
 
 

@@ -16,8 +16,7 @@ from distributed import Client, LocalCluster
 import bayes_pips as bp
 from bayes_pips.experiments.continuing_loop import ContinuingRun
 from bayes_pips.experiments.folders import RunFolder
-from bayes_pips.experiments.loop import EpisodicRun
-from tests.interruptions import press_ctrl_c, watch_episodes
+from tests.interruptions import before_each_stretch, press_ctrl_c, watch_episodes
 from tests.oracles import instance
 
 DENSE = instance("dense")
@@ -73,15 +72,14 @@ def test_the_results_are_saved_and_feed_contraction(whole, tmp_path):
 
 
 def test_a_failed_sweep_has_saved_every_episode_and_does_only_the_rest(whole, tmp_path, monkeypatch):
-    play_until, played = EpisodicRun.play_until, watch_episodes(monkeypatch)
+    played = watch_episodes(monkeypatch)
 
-    def fail_after_five(run, episodes, advance):
+    def fail_after_five(*_):
         if len(list(tmp_path.glob("*/*.npz"))) == 5:
             raise MemoryError
-        play_until(run, episodes, advance)
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool, pytest.raises(MemoryError):
-        patch.setattr(EpisodicRun, "play_until", fail_after_five)
+        before_each_stretch(patch, fail_after_five)
         sweep(folder=tmp_path, executor=pool)
     for _ in range(2):
         assert_same(sweep(folder=tmp_path), whole)
@@ -135,7 +133,10 @@ def test_dask_workers_give_the_same_runs_even_if_one_is_lost(whole, dask, tmp_pa
     xr.testing.assert_identical(identify(executor=client), identify())
 
 
-def regret(agents=(bp.agents.UCRL2(), bp.agents.PSRL()), **options):
+CONTINUING = bp.agents.UCRL2(), bp.agents.PSRL()
+
+
+def regret(agents=CONTINUING, **options):
     sizes = {"steps": 6000, "seeds": 2, "checkpoints": [500, 3000], "progress": False}
     return bp.regret(bp.environments.river_swim(), agents, **(sizes | options))
 

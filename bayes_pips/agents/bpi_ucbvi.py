@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_pips.agents.base import Policy
-from bayes_pips.agents.frequencies import Frequencies, by_cell, sweep
+from bayes_pips.agents.frequencies import Frequencies, by_cell
 from bayes_pips.agents.proved_stopping import ProvedStopping
 from bayes_pips.agents.stopping import Question, StoppingRule, Verdict
 from bayes_pips.agents.ucbvi import UCBVI, UCBVIState
 from bayes_pips.alternative.confidence import ConfidenceSets
-from bayes_pips.checks import error_chance
+from bayes_pips.checks import KeywordError, error_chance
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.mdp.planning import Values, at_stage, best_value, choices, greedy
+from bayes_pips.mdp.planning import Values, at_stage, backward, best_value, choices, greedy
 from bayes_pips.precision import compiled
 
 
@@ -38,7 +38,7 @@ def value_bounds(
     visits, outcomes = by_cell(jnp.maximum(knowledge.row_visits, 1)), by_cell(knowledge.layout.total(sets.possible))
     growth = jnp.log(8 * jnp.e * (visits + 1))
     # β*/n and β/n. A row with one possible outcome is known.
-    scalar_rate, row_rate = ((outcomes > 1) * (confidence + terms * growth) / visits for terms in (1, outcomes))
+    scalar_term, row_term = ((outcomes > 1) * (confidence + terms * growth) / visits for terms in (1, outcomes))
 
     def backup(stage: Array, later: Bounds) -> tuple[Array, Bounds]:
         def best(q: Array, allowed: Array) -> Array:
@@ -47,8 +47,8 @@ def value_bounds(
         high, low = at_stage(by_cell(sets.high), stage), at_stage(by_cell(sets.low), stage)
         above, variance = frequencies.moments(structure, stage, later.upper)
         below = frequencies.moments(structure, stage, later.lower)[0]
-        root = jnp.sqrt(variance * at_stage(scalar_rate, stage))
-        linear = horizon * limits.outcome_span(stage) * at_stage(row_rate, stage)
+        root = jnp.sqrt(variance * at_stage(scalar_term, stage))
+        linear = horizon * limits.outcome_span(stage) * at_stage(row_term, stage)
         bonus = 3 * root + 14 * linear + (above - below) / horizon
         q = high + above + bonus
         capped, assured = jnp.minimum(q, limits.ceiling(stage)), later.assured
@@ -59,7 +59,7 @@ def value_bounds(
         upper, lower = best(capped, structure.available), best(low + below - bonus, structure.available)
         return q.reshape(states, actions), Bounds(upper, lower, assured)
 
-    return sweep(backup, horizon, Bounds(*jnp.zeros((3, states))))
+    return backward(structure, backup, last=Bounds(*jnp.zeros((3, states))))  # type: ignore[return-value]
 
 
 @compiled()
@@ -73,7 +73,7 @@ class BPIUCBVIStopping(ProvedStopping):
 
     def check(self, question: Question) -> Verdict:
         if question.epsilon == 0:
-            raise ValueError("BPI-UCBVI's bound on the loss never reaches 0. Set epsilon above 0.")
+            raise KeywordError("BPI-UCBVI's bound on the loss never reaches 0. Set", "epsilon", "above 0.")
         bound = float(_loss_bound(question.conjugate, question.reward_std, question.delta, question.policy))
         return Verdict(bound <= question.epsilon, f"by BPI-UCBVI's bound, the policy loses at most {bound:.3g}")
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayes_pips.agents.base import Part
+from bayes_pips.agents.parts import Part
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.tilting import origin
 from bayes_pips.checks import whole_number

@@ -71,7 +71,7 @@ class ContinuingPSRL(ContinuingAgent):
         self._check("moves", whole_number)
 
     def refreshed(self, knowledge: Knowledge, key: PRNGKeyArray) -> Knowledge:
-        # One episode here can double the data, so the chain never pauses: an infinitely late move is always due.
+        # One episode here can double the data, so the chain must move every time. An infinite episode number makes it.
         def move(index: Array, known: Knowledge) -> Knowledge:
             return known.refreshed(jax.random.fold_in(key, index), jnp.full((), jnp.inf, float))
 

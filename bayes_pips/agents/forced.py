@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayes_pips.agents.base import Part, Policy
+from bayes_pips.agents.base import Policy
 from bayes_pips.agents.optimism import bernstein, explore_optimistically
+from bayes_pips.agents.parts import Part
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import best_value

@@ -1,16 +1,14 @@
 """The empirical model that UCBVI, BPI-UCBVI and SSR plan in, kept in the layout that makes planning quick."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_pips.agents.optimism import Bonus, Clip, optimistic_backup
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.layout import DENSE, Layout
-from bayes_pips.mdp.planning import Structure, Values, at_stage, outcome_values
+from bayes_pips.mdp.planning import Structure, Values, at_stage, backward, outcome_values
 from bayes_pips.mdp.rollout import Episode
 
 # Unrolling up to this many stages, of up to this many probabilities, saves a third of the time. Beyond, it loses.
@@ -106,7 +104,7 @@ class Frequencies(NamedTuple):
     def plan(self, knowledge: Knowledge, rewards: Array, bonus: Bonus, clip: Clip) -> Values:
         """The values of `optimistic_backup`. Q is not clipped, so that a limit does not make actions tie."""
         structure, limits = knowledge.structure, self.limits
-        horizon, states, _ = structure.available.shape
+        horizon = len(structure.available)
 
         # Without their offset, values round in proportion to the rewards' range and not to their size.
         def offset(stage: Array) -> Array:
@@ -121,7 +119,7 @@ class Frequencies(NamedTuple):
             lambda stage, q: clip(stage, q + offset(stage)) - offset(stage),
         )
         small = horizon <= _UNROLLED_STAGES and self.rows[0].size <= _UNROLLED_SIZE
-        q, v = sweep(backup, horizon, jnp.zeros(states), unroll=small)
+        q, v = backward(structure, backup, unroll=small)
         offsets = offset(jnp.arange(horizon))[:, None]
         return Values(q + offsets[..., None], v + offsets)
 
@@ -129,13 +127,3 @@ class Frequencies(NamedTuple):
 def _normalised(counts: Array, concentration: Array, layout: Layout = DENSE) -> Array:
     weights = jnp.where(layout.spread(layout.total(counts) > 0), counts, concentration > 0)
     return weights / layout.spread(layout.total(weights))
-
-
-def sweep(backup: Callable[[Array, Any], tuple[Any, Any]], horizon: int, last: Any, unroll: bool = False) -> Any:
-    """Run `backup(stage, next_values) -> (q, values)` back from `last`. The values may be a pytree."""
-
-    def step(next_values: Any, stage: Array) -> tuple[Any, Any]:
-        q, values = backup(stage, next_values)
-        return values, (q, values)
-
-    return jax.lax.scan(step, last, jnp.arange(horizon), reverse=True, unroll=unroll)[1]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayes_pips.agents.base import Part
 from bayes_pips.agents.optimism import bernstein, capped_bernstein, explore_optimistically
+from bayes_pips.agents.parts import Part
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import Parameters, best_value, choices, optimal_policy

@@ -11,12 +11,11 @@ from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.agents.challengers import Challenger, Round, Tries
 from bayes_pips.agents.conditional_challenger import ConditionalChallenger
 from bayes_pips.agents.forced import ForcedExploration
+from bayes_pips.agents.hamiltonian_challenger import HamiltonianChallenger
 from bayes_pips.agents.learners import AdaHedge, Learner
-from bayes_pips.agents.walking_challenger import WalkingChallenger
 from bayes_pips.alternative.event import Event
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.inference.online import SampledKnowledge
 from bayes_pips.mdp.planning import choices, greedy, plan
 
 
@@ -74,8 +73,8 @@ class PIPS(Agent):
         return PIPSState(answer, challenger, self.learner.init(knowledge.structure.available), Tries(*jnp.zeros(2)))
 
     def _challenger_for(self, knowledge: Knowledge) -> Challenger:
-        sampled = isinstance(knowledge, SampledKnowledge) and isinstance(self.challenger, ConditionalChallenger)
-        return WalkingChallenger() if sampled else self.challenger
+        needs_chain = isinstance(self.challenger, ConditionalChallenger) and not knowledge.has_belief
+        return HamiltonianChallenger() if needs_chain else self.challenger
 
     def _event(self, knowledge: Knowledge, answer: Policy) -> Event:
         exact = self.epsilon is None

@@ -1,21 +1,19 @@
 """The posterior stopping rule (Kone and Jamieson, 2026, Equation 5): by resampling, and through Pr(Alt)."""
 
 import math
-from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
 from bayes_pips.agents.stopping import Question, StoppingRule, Verdict
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import Goal, counting_batches, rough_log_prob
+from bayes_pips.alternative.importance import Goal, rough_log_prob
 from bayes_pips.alternative.modes import find_modes
 from bayes_pips.alternative.probability import estimate
 from bayes_pips.checks import whole_number
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.model import Model
-from bayes_pips.inference.posterior import Posterior
-from bayes_pips.inference.samplers import random_key
+from bayes_pips.inference.posterior import posterior_of
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.precision import compiled
 
@@ -26,7 +24,8 @@ _ROUGH_ERROR = 0.3
 # With the likelihood raised to this power, the prior has no say in which alternative is likeliest.
 _LIKELIHOOD_ONLY = 1e5
 _DATA_SHARES = tuple(4.0**-power for power in range(10))
-_SAMPLED_BATCH = 1000
+# A quarter of the data is still well past the limit if all of it is this many times past.
+_FAR_BEYOND = 8
 _TOO_LIKELY = "the log of the error probability is about {:.1f}, and must be clearly below {:.1f}"
 
 
@@ -37,7 +36,7 @@ class _PosteriorRule(StoppingRule):
         if self.threshold not in _THRESHOLDS:
             raise ValueError(f"threshold must be one of {_THRESHOLDS}, not {self.threshold!r}.")
 
-    def inflation(self, episodes: int) -> float:
+    def eta(self, episodes: int) -> float:
         return (episodes + 1.0) ** -0.25 if self.threshold == "lemma" else 1.0
 
     def log_draws(self, cells: int, episodes: int, delta: float) -> float:
@@ -45,12 +44,14 @@ class _PosteriorRule(StoppingRule):
         confidence = -math.log(delta)
         if self.threshold == "lemma":
             beta = confidence + math.log(episodes + 1)
-            return self.inflation(episodes) * beta + math.log(max(math.log(episodes) + confidence, 1))
+            return self.eta(episodes) * beta + math.log(max(math.log(episodes) + confidence, 1))
         return math.log(cells) + confidence + math.log(max(math.log(episodes * cells) + confidence, 1))
 
     def _posterior(self, question: Question, share: float = 1.0) -> Posterior:
-        eta = share * self.inflation(question.episodes)
-        return Posterior.of(question.knowledge, question.model, eta, question.seed)
+        eta = share * self.eta(question.episodes)
+        return posterior_of(
+            question.knowledge, question.model, float(question.knowledge.reward_std), eta, question.seed
+        )
 
     def basis(self) -> str:
         if self.threshold == "lemma":
@@ -72,33 +73,33 @@ class PosteriorStopping(_PosteriorRule):
     def check(self, question: Question) -> Verdict:
         limit = -self.log_draws(question.knowledge.structure.available.size, question.episodes, question.delta)
         question, generator = question.decorrelated(), question.generator()
-        doubt = (
-            self._rough_doubt(question, limit, generator)
-            or (self.guarded and self._likelihood_doubt(question, generator))
-            or self._posterior_doubt(question, limit, generator)
+        objection = (
+            self._rough_objection(question, limit, generator)
+            or (self.guarded and self._likelihood_objection(question, generator))
+            or self._posterior_objection(question, limit, generator)
         )
-        return Verdict(not doubt, doubt or f"the log of the error probability is below {limit:.1f}")
+        return Verdict(not objection, objection or f"the log of the error probability is below {limit:.1f}")
 
-    def _rough_doubt(self, question: Question, limit: float, generator: np.random.Generator) -> str:
+    def _rough_objection(self, question: Question, limit: float, generator: np.random.Generator) -> str:
         # Where only NUTS can sample the prior, a flat one stands in, which a user who trusts the prior would not want.
-        if question.model.method == "nuts" and not self.guarded:
+        if not (question.knowledge.has_belief or self.guarded):
             return ""
-        belief, event, empty, _ = question.prepared(self.inflation(question.episodes))
+        belief, event, empty, _ = question.prepared(self.eta(question.episodes))
         rough = -math.inf if empty else rough_log_prob(belief, event, limit, generator)
         return _TOO_LIKELY.format(rough, limit) if rough > limit + _ROUGH_ERROR else ""
 
-    def _posterior_doubt(self, question: Question, limit: float, generator: np.random.Generator) -> str:
+    def _posterior_objection(self, question: Question, limit: float, generator: np.random.Generator) -> str:
         # Far beyond the limit an estimate can be hard to make. Part of the data is then evidence enough.
-        for share in _DATA_SHARES if question.model.method == "conjugate" else _DATA_SHARES[:1]:
+        for share in _DATA_SHARES:
             posterior, goal = self._posterior(question, share), Goal(_STDERR)
             found, _ = estimate(posterior, question.policy, question.epsilon, goal, generator, known=question.scope)
-            if not (found.doubt and found.log_prob < 8 * limit):
+            if not (posterior.independent_draws and found.doubt and found.log_prob < _FAR_BEYOND * limit):
                 break
         if found.log_prob + _ALLOWANCE * found.stderr >= limit:
             return _TOO_LIKELY.format(found.log_prob, limit)
         return found.doubt and f"the estimate of the error probability is not reliable, as {found.doubt}"
 
-    def _likelihood_doubt(self, question: Question, generator: np.random.Generator) -> str:
+    def _likelihood_objection(self, question: Question, generator: np.random.Generator) -> str:
         belief, event, empty, _ = question.prepared(_LIKELIHOOD_ONLY)
         if empty:
             return ""
@@ -144,30 +145,18 @@ class ResamplingStopping(_PosteriorRule):
     def check(self, question: Question) -> Verdict:
         question, cells = question.decorrelated(), question.knowledge.structure.available.size
         needed = math.ceil(math.exp(self.log_draws(cells, question.episodes, question.delta)))
-        belief, event, *_ = question.prepared(self.inflation(question.episodes))
-        key, batches, drawn, index = random_key(question.generator()), counting_batches(belief, event), 0, 0
-        posterior = None if question.model.method == "conjugate" else self._posterior(question)
+        event, posterior, drawn = question.prepared()[1], self._posterior(question), 0
+        if posterior.doubt:
+            return Verdict(False, f"the posterior's draws are not reliable, as {posterior.doubt}")
+        batches = posterior.plain_draws(question.generator())
         while drawn < needed:
-            if posterior is None:
-                in_alt = np.isfinite(batches(key, index)[1])
-            elif posterior.doubt:
-                return Verdict(False, f"the posterior's draws are not reliable, as {posterior.doubt}")
-            else:
-                in_alt = _sampled_batch(posterior, event, question.seed + index)
+            in_alt = np.asarray(_contains(event, next(batches)))
             if in_alt[: needed - drawn].any():
                 return Verdict(False, f"draw {drawn + in_alt.argmax() + 1:,} of {needed:,} was an alternative")
-            drawn, index = drawn + len(in_alt), index + 1
+            drawn += len(in_alt)
         return Verdict(True, f"{needed:,} posterior draws in a row held no alternative")
 
 
 @compiled()
 def _contains(event: Event, draws: Parameters) -> jax.Array:
     return jax.vmap(event.contains)(draws)
-
-
-def _sampled_batch(posterior: Posterior, event: Event, seed: int) -> np.ndarray:
-    draws = posterior.sample(_SAMPLED_BATCH, seed)["posterior"].dataset
-    parameters: Any = (np.concatenate(draws[name].to_numpy()) for name in Parameters._fields)
-    # Labelled draws hold each cell's whole mean reward.
-    event = replace(event, structure=event.structure._replace(payoffs=None))
-    return np.asarray(_contains(event, Parameters(*parameters)))

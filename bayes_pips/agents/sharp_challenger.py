@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_pips.agents.challengers import Challenger, Round, Tries
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.gaps import Cells, Knowns, gap_information
-from bayes_pips.inference.belief import Belief
+from bayes_pips.alternative.gaps import Cells, gap_information
+from bayes_pips.inference.belief import Belief, Information
 from bayes_pips.inference.knowledge import Knowledge
 
 # The tempering adapts until this share of draws is in Alt.
@@ -20,12 +20,12 @@ _RENEWAL = 0.4
 _MAX_DEPTH = 1e9
 
 
-class _Rivals(NamedTuple):
-    """`depth` grows with −log Pr(Alt). The stakes are how much recent rivals' leads rest on each row and reward."""
+class _RivalAverages(NamedTuple):
+    """`depth` grows with −log Pr(Alt). The shares are each row's and reward's part in the variance of rivals' leads."""
 
     depth: Float[Array, ""]
-    row_stakes: Cells
-    reward_stakes: Cells
+    row_shares: Cells
+    reward_shares: Cells
 
 
 class SharpChallenger(Challenger):
@@ -38,7 +38,7 @@ class SharpChallenger(Challenger):
     def init(self, knowledge: Knowledge, event: Event) -> Any:
         if event.exact:
             return jnp.zeros(())
-        return _Rivals(
+        return _RivalAverages(
             jnp.ones(()),
             jnp.zeros((len(knowledge.concentration), *knowledge.reward_low.shape[1:])),
             jnp.zeros(knowledge.reward_low.shape),
@@ -47,19 +47,19 @@ class SharpChallenger(Challenger):
     def reward(self, state: Any, now: Round, key: PRNGKeyArray) -> tuple[Cells, Any, Tries]:
         knowledge = now.knowledge.data
         belief = knowledge.belief(now.eta, every_row=True)
-        known = Knowns.of(belief, knowledge.reward_std)
+        known = belief.information(knowledge.reward_std)
         if now.event.exact:
             return *gap_information(known, now.event, state), Tries(*jnp.zeros(2))
         rivals, draws = _with_new_rival(key, state, belief, now.event, known)
         rows, rewards = known.row_visits, known.reward_visits
-        information = rivals.row_stakes / (rows * (rows + 1)) + rivals.reward_stakes / (rewards * (rewards + 1))
+        information = rivals.row_shares / (rows * (rows + 1)) + rivals.reward_shares / (rewards * (rewards + 1))
         shape = knowledge.structure.available.shape
         return jnp.broadcast_to(rivals.depth * information, shape), rivals, Tries(1.0 * draws, jnp.zeros(()))
 
 
 def _with_new_rival(
-    key: PRNGKeyArray, rivals: _Rivals, belief: Belief, event: Event, known: Knowns
-) -> tuple[_Rivals, Array]:
+    key: PRNGKeyArray, rivals: _RivalAverages, belief: Belief, event: Event, known: Information
+) -> tuple[_RivalAverages, Array]:
     def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         _, _, depth, count = carry
         draw = belief.tempered(1 / depth).sample(jax.random.fold_in(key, count))
@@ -74,4 +74,6 @@ def _with_new_rival(
     variance = (rows / known.row_visits).sum() + (rewards / known.reward_visits).sum()
     share = jnp.where(variance > 0, _RENEWAL / variance, 0)
     kept = 1 - _RENEWAL
-    return _Rivals(depth, kept * rivals.row_stakes + share * rows, kept * rivals.reward_stakes + share * rewards), draws
+    return _RivalAverages(
+        depth, kept * rivals.row_shares + share * rows, kept * rivals.reward_shares + share * rewards
+    ), draws

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayes_pips.agents.base import Part
+from bayes_pips.agents.parts import Part
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.probability import prepare
 from bayes_pips.inference.belief import Belief

@@ -14,7 +14,7 @@ from bayes_pips.alternative.importance import Batches, Goal, counting_batches, t
 from bayes_pips.alternative.weights import Estimate, Reservoir, judge_weights
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.draws import Draws
-from bayes_pips.inference.posterior import Posterior, spread_over
+from bayes_pips.inference.sampled import CollapsedPosterior, spread_over
 from bayes_pips.inference.samplers import random_key
 from bayes_pips.inference.targets import CollapsedTarget
 from bayes_pips.precision import compiled
@@ -38,7 +38,9 @@ def _decode(target: CollapsedTarget, rows: Array) -> dict[str, Array]:
     return jax.vmap(one)(rows)
 
 
-def by_conditioning(posterior: Posterior, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
+def by_conditioning(
+    posterior: CollapsedPosterior, event: Event, goal: Goal, generator: np.random.Generator
+) -> Estimate:
     """The tilts are found once, at typical hyperparameters. Each draw then weighs them under its own belief."""
     target, chains = posterior.target, posterior.chains
     positions = spread_over(chains, _HYPER_DRAWS * (1 + goal.keep // 500))

@@ -1,6 +1,7 @@
 """Draws from the posterior given that a policy is not good enough."""
 
 import warnings
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +12,8 @@ from scipy.special import softmax
 from bayes_pips.alternative.importance import Goal
 from bayes_pips.alternative.probability import estimate
 from bayes_pips.checks import number
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.draws import Draws
-from bayes_pips.inference.posterior import Posterior
 from bayes_pips.inference.resampling import systematic_resample
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.precision import in_float64
@@ -53,9 +54,9 @@ def sample_alternatives(
     )
 
 
-def _conjugate_sites(posterior: Posterior, points: np.ndarray, generator: np.random.Generator) -> Draws:
+def _conjugate_sites(posterior: Any, points: np.ndarray, generator: np.random.Generator) -> Draws:
     # The rows that cannot affect a return are independent of Alt, so plain draws supply them.
-    sites = posterior.conjugate_draws(len(points), generator)
+    sites = posterior.exact_draws(len(points), generator)
     rows, rewards = jax.vmap(posterior.knowledge.belief(posterior.eta).parameters)(jax.device_put(points))
     sites["transitions"][:, : rows.shape[1]] = rows
     return sites | {"rewards": np.asarray(rewards)}

@@ -1,16 +1,15 @@
 """A normal approximation to the posterior of each action's gap, cheap enough for an agent's loop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayes_pips.alternative.event import Event
-from bayes_pips.inference.belief import Belief
+from bayes_pips.inference.belief import Belief, Information
 from bayes_pips.mdp.planning import (
-    Parameters,
     Structure,
     at_stage,
     choices,
@@ -22,27 +21,7 @@ from bayes_pips.mdp.planning import (
 Cells = Float[Array, "#stage state action"]
 
 
-class Knowns(NamedTuple):
-    """The posterior mean MDP, and how many visits' worth the posterior knows of each row and each mean reward."""
-
-    mean: Parameters
-    row_visits: Cells
-    reward_visits: Cells
-    reward_noise: Cells
-
-    @classmethod
-    def of(cls, belief: Belief, reward_std: Any) -> "Knowns":
-        mean = belief.assemble(belief.concentration, belief.rewards.rough_moments()[0])
-        totals, width = belief.layout.total(belief.concentration), belief.width
-        if belief.coin_stages:
-            noise = (mean.rewards - belief.low) * (belief.low + width - mean.rewards)
-            return cls(mean, totals[: -belief.coin_stages], totals[-belief.coin_stages :], noise)
-        # A uniform prior has the precision 12.
-        visits = (belief.rewards.curvature + 12) * (reward_std / jnp.where(width > 0, width, 1)) ** 2
-        return cls(mean, totals, visits, jnp.where(width > 0, reward_std**2, 0))
-
-
-def _gaps(known: Knowns, event: Event, depth: Any) -> tuple[Cells, Callable[[Cells, Cells], Cells]]:
+def _gaps(known: Information, event: Event, depth: Any) -> tuple[Cells, Callable[[Cells, Cells], Cells]]:
     """Each action's gap, and its variance as a function of the reciprocals of the row and reward visits."""
     structure, layout = event.structure, event.structure.layout
     shape, rows = structure.available.shape, known.mean.transitions
@@ -75,7 +54,7 @@ def _gaps(known: Knowns, event: Event, depth: Any) -> tuple[Cells, Callable[[Cel
 
 def deviation_costs(belief: Belief, event: Event) -> Cells:
     """z = gap²/(2·variance), which is near −log Pr(the action is better than the policy's)."""
-    known = Knowns.of(belief, 1.0)
+    known = belief.information(1.0)
     if 1 < len(known.row_visits) < len(event.policy):
         # The last stage's rows affect nothing, so any will do.
         rows, visits = (jnp.concatenate([part, part[-1:]]) for part in (known.mean.transitions, known.row_visits))
@@ -84,7 +63,7 @@ def deviation_costs(belief: Belief, event: Event) -> Cells:
     return gaps**2 / jnp.maximum(2 * variances(1 / known.row_visits, 1 / known.reward_visits), 1e-300)
 
 
-def gap_information(known: Knowns, event: Event, depth: Array) -> tuple[Cells, Array]:
+def gap_information(known: Information, event: Event, depth: Array) -> tuple[Cells, Array]:
     """How much one more visit to each cell would lower log Pr(Alt), for ε = 0, and a rough −log Pr(Alt).
 
     A visit raises a deviation's cost z by the KL divergence to the likeliest MDP that makes it. This averages

@@ -17,19 +17,19 @@ def harmonic_step(
 ) -> Float[np.ndarray, "cell"]:
     """From cuts that are tight at `visits`, by a barrier method that leaves flows·visits unchanged."""
     costs = cuts @ visits
-    stakes = cuts * visits**2 / costs[:, None] ** 2 * costs.min()
+    coefficients = cuts * visits**2 / costs[:, None] ** 2 * costs.min()
     flows = flows[flows.any(-1)]
     level, count = 2.0, len(cuts) + len(visits)
     sharpness = float(count)
 
     def barrier(visits: np.ndarray, level: float) -> float:
-        if (visits <= 0).any() or ((slack := level - stakes @ (1 / visits)) <= 0).any():
+        if (visits <= 0).any() or ((slack := level - coefficients @ (1 / visits)) <= 0).any():
             return np.inf
         return sharpness * level - np.log(slack).sum() - np.log(visits).sum()
 
     for _ in range(_MAX_STEPS):
         # Steps are relative to the current point, as visits differ by many orders of magnitude.
-        shares = stakes / visits
+        shares = coefficients / visits
         slopes = np.c_[shares, np.full(len(cuts), level)] / (level - shares.sum(-1, keepdims=True))
         pulls = slopes.sum(0)
         gradient = np.r_[-1 - pulls[:-1], sharpness * level - pulls[-1]]

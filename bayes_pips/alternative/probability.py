@@ -1,6 +1,7 @@
 """The posterior probability that a policy is not good enough."""
 
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, Literal, get_args
 
 import jax
@@ -14,9 +15,10 @@ from bayes_pips.alternative.splitting import by_splitting
 from bayes_pips.alternative.tempering import by_conjugate_tempering, by_sampled_tempering
 from bayes_pips.alternative.weights import Estimate
 from bayes_pips.checks import number
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.sampled import CollapsedPosterior, SampledPosterior
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.mdp.planning import choices, reachable
 from bayes_pips.precision import compiled, in_float64
@@ -80,29 +82,53 @@ def estimate(
     belief, event, empty, left_out = prepare(
         posterior.knowledge, float(posterior.eta), policy, epsilon, epsilon == 0, known
     )
-    if empty and (posterior.read.fills_outline or not jax.device_get(event).deviations.any()):
+    if empty and (posterior.read.full_support or not jax.device_get(event).deviations.any()):
         result = Estimate(-np.inf, 0.0, "bounds", 0, np.nan)
-    elif posterior.method != "conjugate":
-        result = _sampled(posterior, event, goal, generator, method)
-    elif method == "tempering":
-        result = by_conjugate_tempering(posterior, event, generator)
-    elif method == "splitting":
-        result = _split(belief, event, goal, generator)
-    elif method == "tilting":
-        result = by_tilting(belief, event, goal, generator)
     else:
-        counted = by_counting(belief, event, goal, generator, insist=method == "counting")
-        result = counted or _tilt_or_split(belief, event, goal, generator)
+        result = _estimate(posterior, belief, event, goal, generator, method)
     return result, int(left_out)
 
 
+@singledispatch
+def _estimate(
+    posterior: Posterior, belief: Belief, event: Event, goal: Goal, generator: np.random.Generator, method: Method
+) -> Estimate:
+    """Each kind of posterior has its estimators."""
+    if method == "tempering":
+        return by_conjugate_tempering(posterior, event, generator)
+    if method == "splitting":
+        return _split(belief, event, goal, generator)
+    if method == "tilting":
+        return by_tilting(belief, event, goal, generator)
+    counted = by_counting(belief, event, goal, generator, insist=method == "counting")
+    return counted or _tilt_or_split(belief, event, goal, generator)
+
+
+@_estimate.register
 def _sampled(
-    posterior: Posterior, event: Event, goal: Goal, generator: np.random.Generator, method: Method
+    posterior: SampledPosterior,
+    belief: Belief,
+    event: Event,
+    goal: Goal,
+    generator: np.random.Generator,
+    method: Method,
 ) -> Estimate:
     if method not in ("auto", "tempering"):
         raise ValueError(f"method={method!r} needs a conjugate posterior. Use 'auto' or 'tempering'.")
-    if method == "tempering" or posterior.method == "nuts":
-        return by_sampled_tempering(posterior, event, goal, generator)
+    return by_sampled_tempering(posterior, event, goal, generator)
+
+
+@_estimate.register
+def _collapsed(
+    posterior: CollapsedPosterior,
+    belief: Belief,
+    event: Event,
+    goal: Goal,
+    generator: np.random.Generator,
+    method: Method,
+) -> Estimate:
+    if method != "auto":
+        return _sampled(posterior, belief, event, goal, generator, method)
     conditioned = by_conditioning(posterior, event, goal, generator)
     if not conditioned.doubt or posterior.read.program.size > _TEMPERING_SIZE:
         return conditioned

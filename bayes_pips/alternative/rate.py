@@ -22,7 +22,7 @@ from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior
-from bayes_pips.inference.knowledge import Knowledge, Tally
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
@@ -30,6 +30,7 @@ from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.solution import evaluate, solve, visit_probabilities
 from bayes_pips.mdp.sparse import entries
+from bayes_pips.mdp.statistics import Tally
 from bayes_pips.precision import compiled, in_float64
 
 # Alternatives are sought after enough imagined episodes to cost about this much, so the prior has no say.
@@ -116,18 +117,18 @@ def optimal_rate(
 ) -> LowerBound:
     prior = model.cells
     model.require_covering(mdp)
-    if not model.fills_outline:
+    if not model.full_support:
         warnings.warn(
             "This is Γ_M against every MDP with the prior's support, stages and reward range. If the prior rules "
             "some of those out, its own optimal rate is higher.",
             stacklevel=4,
         )
-    if model.learns_noise or model.problem.likelihood == "unknown_variance":
+    if model.learns_noise or model.family.learns_noise:
         warnings.warn(
             "This is Γ_M with σ known. Having to learn σ makes the optimal rate a little lower.", stacklevel=4
         )
     prior.require_matching_stages(mdp)
-    knowledge = Knowledge.before_data(_without_far_depths(prior, mdp, epsilon), mdp.problem, mdp.likelihood_std)
+    knowledge = Knowledge.before_data(_without_far_depths(prior, mdp, epsilon), model.problem, mdp.likelihood_std)
     actions = target_policy(mdp, knowledge, policy, epsilon)
     adversary = _Adversary(mdp, knowledge, actions, epsilon)
     # A hard problem settles for a wider bracket, rather than taking minutes.
@@ -149,7 +150,7 @@ def optimal_rate(
         alternative=None if adversary.hardest is None else knowledge.labelled(adversary.hardest, mdp.problem),
         policy=actions,
         epsilon=epsilon,
-        bounds_episodes=epsilon == 0 and model.fills_outline and not (adversary.tested & ~reached).any(),
+        bounds_episodes=epsilon == 0 and model.full_support and not (adversary.tested & ~reached).any(),
         setting=setting_of(mdp, prior, epsilon, actions),
     )
 

@@ -39,7 +39,7 @@ def extreme_starts(belief: Belief, event: Event) -> tuple[Float[Array, "3 coordi
 
 
 def perturbed(belief: Belief, point: Point, cost: Array, noise: Float[Array, "coordinate"], scale: Array) -> Point:
-    """`point` shaken as by the belief inflated up to four times its cost. `noise` and `scale` are uniform."""
+    """A random point near `point`, with up to 4·cost times the belief's variance. `noise` and `scale` are uniform."""
     eta = (4 * cost + 4) ** -jnp.sqrt(scale)
     gammas, units = belief.split(point)
     row_noise, reward_noise = belief.split(0.55 * jnp.log(noise / (1 - noise)))

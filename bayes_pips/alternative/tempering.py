@@ -16,12 +16,13 @@ from scipy.special import logsumexp, softmax
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Goal, by_counting
 from bayes_pips.alternative.weights import Estimate
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.distributions import break_sticks, stick_logits
 from bayes_pips.inference.ensemble import PARTICLES, Ensemble
-from bayes_pips.inference.posterior import Posterior, spread_over
 from bayes_pips.inference.program import Position
 from bayes_pips.inference.resampling import effective_size
+from bayes_pips.inference.sampled import SampledPosterior, spread_over
 from bayes_pips.inference.samplers import random_key
 from bayes_pips.inference.targets import Target
 from bayes_pips.mdp.planning import Parameters
@@ -121,27 +122,29 @@ def _inside(target: Target, event: Event, positions: Array) -> Array:
     return jax.lax.map(lambda position: event.contains(target.parameters(position)), positions, batch_size=128)
 
 
-def by_sampled_tempering(posterior: Posterior, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
+def by_sampled_tempering(
+    posterior: SampledPosterior, event: Event, goal: Goal, generator: np.random.Generator
+) -> Estimate:
     """Count draws if enough are in Alt. Otherwise lower η until Alt is common, and raise it again inside."""
-    full = posterior.without_shortcuts()
+    full = posterior.on_every_site()
     count = PARTICLES * max(-(-goal.keep // PARTICLES), 1)
 
     def start() -> Ensemble:
         return Ensemble(full.target, generator.permutation(spread_over(full.chains, count)), full.eta, generator)
 
     if goal.keep:
-        result = _there_and_back(start(), event, full.sharpness, final_mixes=3)
+        result = _lower_then_raise_eta(start(), event, full.sharpness, final_mixes=3)
         result = replace(result, decode=lambda positions: full.sites_at(positions, generator))
     elif counted := _count(start(), event, goal):
         result = counted
     else:
-        runs = [result := _there_and_back(start(), event, full.sharpness)]
+        runs = [result := _lower_then_raise_eta(start(), event, full.sharpness)]
         while (
             not result.doubt
             and len(runs) < _MAX_RUNS
             and result.stderr > max(goal.stderr, -_RELATIVE_ERROR * result.log_prob)
         ):
-            runs.append(_there_and_back(start(), event, full.sharpness))
+            runs.append(_lower_then_raise_eta(start(), event, full.sharpness))
             result = _averaged(runs)
     return replace(result, doubt=full.doubt or result.doubt)
 
@@ -160,7 +163,7 @@ def _count(ensemble: Ensemble, event: Event, goal: Goal) -> Estimate | None:
     return Estimate(log_prob, float(stderr), "counting", len(hits) * sweeps, float(hits.sum() ** 2 / (hits**2).sum()))
 
 
-def _there_and_back(ensemble: Ensemble, event: Event, sharpness: float, final_mixes: int = 0) -> Estimate:
+def _lower_then_raise_eta(ensemble: Ensemble, event: Event, sharpness: float, final_mixes: int = 0) -> Estimate:
     eta = ensemble.eta
     for _ in ensemble.toward(min(0.01 / sharpness, eta)):
         inside = np.asarray(_inside(ensemble.target, event, ensemble.positions)).reshape(ensemble.islands.shape[:2])
@@ -169,7 +172,7 @@ def _there_and_back(ensemble: Ensemble, event: Event, sharpness: float, final_mi
     if not inside.any(-1).all():
         return Estimate(np.nan, np.nan, "tempering", inside.size * ensemble.stages, 0.0, doubt=_TOO_RARE)
     ensemble.resample(np.where(inside, 0, -np.inf))
-    ensemble.wall = event
+    ensemble.region = event
     ensemble.run_to(eta)
     for _ in range(final_mixes):
         ensemble.mix()

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.probability import prepare
-from bayes_pips.checks import number
+from bayes_pips.checks import KeywordError, number
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import read_model
@@ -20,7 +20,7 @@ from bayes_pips.precision import compiled, in_float64
 _PRIOR_DRAWS = 64
 
 
-class TieError(ValueError):
+class TieError(KeywordError):
     """Several actions are optimal somewhere, so no amount of data identifies one exactly optimal policy."""
 
 
@@ -49,8 +49,10 @@ def target_policy(
         raise TieError(
             f"Actions {own!r} and {other!r} are tied for optimal at {mdp.labels.cell(stage, state)} "
             f"(tied decisions: {tied.any(-1).sum()}). With epsilon = 0 the error probability never falls, and "
-            f"Γ_M is 0. Set epsilon to the loss that you can accept, such as {float(f'{0.2 * scale:.1g}'):g}; "
-            f"the optimal value is {solution.value:.6g}."
+            "Γ_M is 0. Set",
+            "epsilon",
+            f"to the loss that you can accept, such as {float(f'{0.2 * scale:.1g}'):g}; "
+            f"the optimal value is {solution.value:.6g}.",
         )
     return actions
 

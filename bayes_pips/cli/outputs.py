@@ -11,6 +11,8 @@ from typing import Any
 
 import click
 
+from bayes_pips.checks import KeywordError
+
 OUTPUT_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 
@@ -22,8 +24,10 @@ def plain_messages() -> Iterator[None]:
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         try:
             yield
+        except KeywordError as error:
+            raise click.ClickException(error.for_command_line()) from error
         except (ValueError, OSError, ImportError) as error:
-            raise click.ClickException(str(error).replace("Set epsilon", "Set --epsilon")) from error
+            raise click.ClickException(str(error)) from error
 
 
 def check_outputs(source: str, plot: Path | None, *others: Path | None) -> None:

@@ -79,10 +79,7 @@ def _measure(mdp: "bp.MDP", names: list[str], options: dict[str, Any]) -> Any:
     }
     keys = ("steps", "seeds", "checkpoints", "bounds", "epsilon", "weakly_communicating")
     agents, settings = {name: offered[name] for name in names}, {key: options[key] for key in keys}
-    try:
-        return bp.regret(task, agents, progress=sys.stderr.isatty(), **settings)
-    except ValueError as error:
-        raise ValueError(str(error).replace("weakly_communicating", "--weakly-communicating")) from error
+    return bp.regret(task, agents, progress=sys.stderr.isatty(), **settings)
 
 
 def _write_plot(source: str, runs: Any, path: Path) -> None:

@@ -15,7 +15,7 @@ from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number, whole_number
 from bayes_pips.experiments.records import mdp_of, mdp_variables, model_of, model_variables, recorded_statistics, stored
 from bayes_pips.inference.model import Model, describe, read_model
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.posterior import posterior_of
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.labels import listing
 from bayes_pips.io.results import stamp
@@ -74,7 +74,7 @@ def contraction(
     def work(index: tuple[int, ...], advance: Advance) -> None:
         generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
         statistics = recorded_statistics(runs.isel(dict(zip(RUN, index, strict=True))), problem)
-        posterior = Posterior(statistics, models[index[0]], mdp.likelihood_std, seed=seed)
+        posterior = posterior_of(statistics, models[index[0]], mdp.likelihood_std, seed=seed)
         found[index] = estimate(posterior, actions, epsilon, goal, generator, known=reachable)[0].without_draws()
         advance(1)
 
@@ -127,7 +127,7 @@ def _model_for(
         return read_model(given, problem, likelihood or own.problem.likelihood)
     if likelihood not in (None, own.problem.likelihood):
         raise ValueError("To change the likelihood, pass prior= as well.")
-    if own.method != "conjugate" and own.prior is None:
+    if not own.is_data and own.prior is None:
         raise ValueError(
             f"The prior of {name!r} is not conjugate, so a saved file could not hold it. "
             f"Pass it again, as prior={{{name!r}: ...}}."

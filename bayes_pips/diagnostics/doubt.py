@@ -18,7 +18,7 @@ from bayes_pips.diagnostics.draws import (
     share_stderr,
     verdict,
 )
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.io.results import stamp
 
 

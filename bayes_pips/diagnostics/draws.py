@@ -11,7 +11,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from bayes_pips.alternative.event import Event
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.io.visited import CELL, ROW
 from bayes_pips.mdp.layout import DENSE
 from bayes_pips.mdp.planning import Parameters, Structure, choices, occupancy, plan, reachable, start_sources

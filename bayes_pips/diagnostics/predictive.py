@@ -12,7 +12,7 @@ from scipy.stats import rankdata
 
 from bayes_pips.checks import require_memory, whole_number
 from bayes_pips.diagnostics.draws import CELL, ROW, SAMPLE, cell_coords, doubt_about, require_posterior, verdict
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.base_posterior import Posterior
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from bayes_pips.alternative.probability import estimate, prepare
 from bayes_pips.experiments.records import mdp_of, recorded_statistics
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import read_model
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.posterior import posterior_of
 from bayes_pips.inference.samplers import random_key
 from bayes_pips.io.visited import CELL, RUN
 from bayes_pips.precision import compiled, in_float64
@@ -46,7 +46,7 @@ def resampling_cost(runs: xr.Dataset) -> xr.Dataset:
         generator = np.random.default_rng([seed, episode, plain])
         eta = 1.0 if plain else float(episode + 1) ** -PIPS.inflation
         statistics = recorded_statistics(runs.isel(dict(zip(RUN, index, strict=True))), mdp.problem)
-        posterior = Posterior(statistics, model, mdp.likelihood_std, eta)
+        posterior = posterior_of(statistics, model, mdp.likelihood_std, eta)
         found = estimate(posterior, policies[index], 0.0, _GOAL, generator)[0]
         log_draws[*index, plain], reliable[*index, plain] = -found.log_prob, not found.doubt
         if not plain:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from bayes_pips.checks import number, whole_number
 from bayes_pips.diagnostics.draws import SAMPLE, doubt_about, joined, policy_or_recommended, require_posterior, verdict
 from bayes_pips.diagnostics.values import values_of
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.base_posterior import Posterior
 
 _POWERS = (0.99, 1.01)
 _QUANTITIES = ("optimal_value", "loss")

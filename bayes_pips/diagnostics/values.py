@@ -16,7 +16,7 @@ from bayes_pips.diagnostics.draws import (
     share_stderr,
     verdict,
 )
-from bayes_pips.inference.posterior import Posterior
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.io.results import stamp
 
 
@@ -61,7 +61,7 @@ def optimal_actions(posterior: Posterior, *, draws: int = 4000, seed: int = 0) -
     sampled = posterior.sample(draws, seed)
     optimal = plan_draws(posterior, sampled, policy, decisions.rounding).gaps == 0
     probability = optimal.mean((0, 1))
-    size = optimal[..., 0, 0, 0].size if posterior.method == "conjugate" else _effective_sizes(optimal)
+    size = optimal[..., 0, 0, 0].size if posterior.independent_draws else _effective_sizes(optimal)
     chosen_among_others = available & (available.sum(-1, keepdims=True) > 1)
     stderr = np.where(chosen_among_others, share_stderr(probability, size), 0)
     return xr.Dataset(

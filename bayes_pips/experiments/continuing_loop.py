@@ -19,11 +19,11 @@ from bayes_pips.agents.continuing import ContinuingAgent, RunState
 from bayes_pips.checks import require_program_memory
 from bayes_pips.experiments.runs import Run, Setup, bytes_of
 from bayes_pips.experiments.snapshots import restored, snapshot
-from bayes_pips.inference.knowledge import Tally
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.io.archives import Arrays
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.rollout import Simulator, pick
+from bayes_pips.mdp.statistics import Tally
 from bayes_pips.parallel import Advance, next_stretch
 from bayes_pips.precision import compiled
 from bayes_pips.tracing import digest_of

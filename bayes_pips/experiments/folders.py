@@ -9,8 +9,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bayes_pips.agents.base import Agent, Part
+from bayes_pips.agents.base import Agent
 from bayes_pips.agents.learners import ExponentialWeights
+from bayes_pips.agents.parts import Part
 from bayes_pips.experiments.migrations import read_current
 from bayes_pips.experiments.recipes import differences, recipe
 from bayes_pips.experiments.runs import Progress, Setup

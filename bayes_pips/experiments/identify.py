@@ -21,8 +21,9 @@ from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
 from bayes_pips.experiments.records import mdp_variables
 from bayes_pips.experiments.runner import Runner
 from bayes_pips.experiments.studies import live
-from bayes_pips.experiments.studies.standing import one_agent
+from bayes_pips.experiments.studies.state import one_agent
 from bayes_pips.experiments.studies.study import Study
+from bayes_pips.inference.families import reward_family
 from bayes_pips.io.archives import Arrays
 from bayes_pips.io.files import FilePath, holding
 from bayes_pips.io.results import stamp
@@ -98,6 +99,8 @@ def identify(
 class _Identification(EpisodicSetup):
     """Its further options are `delta`, `epsilon`, `stopping` and the `limit` on episodes."""
 
+    records_tally = False
+
     def __init__(self, mdp: MDP, agent: Agent, **options: Any) -> None:
         super().__init__(mdp, agent, **options)
         self.certifier = Certifier(agent, self.model, *map(options.get, ("delta", "epsilon", "stopping", "limit")))  # type: ignore[arg-type]
@@ -121,13 +124,13 @@ class _CheckedRun(EpisodicRun):
     def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
         setup = self._setup
         for episodes in checkpoints:
-            self.play_until(episodes, advance)
+            yield from super().play(episodes, (), advance)
             last = episodes == setup.options["limit"]
             verdict = setup.certifier.check(self.knowledge, self.policy, episodes, self.seed, last, **setup.system)
             yield episodes, _as_record(verdict)
             if verdict:
                 return
-        self.play_until(goal, advance)
+        yield from super().play(goal, (), advance)
 
     def record(self) -> Arrays:
         return _as_record(withheld(self.policy, self.episodes, _INTERRUPTED))
@@ -164,10 +167,9 @@ def _correlation(mdp: MDP, likelihood: str) -> np.ndarray | float:
     """The root of the share of the likelihood's variance of a reward that its next state explains."""
     if mdp.transition_rewards is None:
         return 0.0
-    means, (low, high) = mdp.rewards, mdp.reward_range
     layout = mdp.outcomes.layout
     explained = mdp.outcomes.expect((layout.gather(mdp.transition_rewards) - layout.spread(mdp.mean_rewards)) ** 2)
-    variance = (means - low) * (high - means) if likelihood == "bernoulli" else mdp.likelihood_std**2
+    variance = reward_family(likelihood).variance(mdp)
     return np.sqrt(np.minimum(explained / np.maximum(variance, 1e-300), 1))
 
 
@@ -182,7 +184,7 @@ def _identify_live(
                 world = live.Environment(env, horizon)
                 study = Study(*world.labels, horizon, seed=seed, **options)
                 try:
-                    verdicts[seed] = _as_record(live.explore(study, world, limit, bar.update))
+                    verdicts[seed] = _as_record(study._explore(world, limit, bar.update))
                 except KeyboardInterrupt:
                     if study.episodes:
                         verdicts[seed] = _as_record(withheld(study.recommend(), study.episodes, _INTERRUPTED))
@@ -193,7 +195,7 @@ def _identify_live(
         attributes["interrupted"] = 1
         message = f"Interrupted. The result holds {len(verdicts)} of {len(seeds)} seeds, as far as they came."
         warnings.warn(message, stacklevel=4)
-    return _result(verdicts, study.certifier, study._declared.outline).assign_attrs(attributes)
+    return _result(verdicts, study.certifier, study._declared.problem).assign_attrs(attributes)
 
 
 def _result(verdicts: dict[int, Arrays], certifier: Certifier, problem: Problem) -> xr.Dataset:

@@ -4,7 +4,9 @@ Each episode's randomness comes from the seed and the episode's number, and each
 does not depend on its batch, on its checkpoints or on where it was paused.
 """
 
+import bisect
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.checks import require_program_memory
@@ -32,6 +34,8 @@ from bayes_pips.tracing import digest_of
 
 # A first stretch of episodes plans over at most this many transitions, which takes well under a second.
 _FIRST_ENTRIES = 2**24
+# On a small MDP a call costs as much as tens of episodes, so it covers as many checkpoints as fit in these bytes.
+_RECORDS_BYTES, _MAX_STOPS = 2**19, 24
 
 # A run's keys: for its posterior's chain, for its agent and for the world.
 Keys = tuple[PRNGKeyArray, ...]
@@ -66,18 +70,29 @@ class World(NamedTuple):
     parameters: Parameters
     gaps: Float[Array, "stage state action"]
 
-    @classmethod
-    def of(cls, mdp: MDP, solution: Solution) -> "World":
-        simulator, (structure, parameters) = Simulator.of(mdp), true_model(mdp)
-        gaps = np.where(mdp.available, solution.values[..., None] - solution.q, 0)
-        return cls(simulator, *jax.device_put((structure._replace(layout=simulator.layout), parameters, gaps)))
+
+def solved(mdp: MDP) -> tuple[Solution, World]:
+    solution, simulator, (structure, parameters) = solve(mdp), Simulator.of(mdp), true_model(mdp)
+    gaps = np.where(mdp.available, solution.values[..., None] - solution.q, 0)
+    return solution, World(simulator, *jax.device_put((structure._replace(layout=simulator.layout), parameters, gaps)))
 
 
-@compiled(donate_argnums=3)
+class Records(NamedTuple):
+    """At each stop: the answer, its value and the regret followed by the agent's report, and perhaps the tally."""
+
+    policy: Any
+    numbers: Any
+    tally: Any
+
+
+@compiled(donate_argnums=(1, 3))
 def _play(
-    agent: Agent, state: Any, prior: Knowledge, learnt: Any, world: World, keys: Keys, done: int, last: int
-) -> tuple[Any, Any, Policy, Array]:
-    """Gives the state, what is learnt, the answer, and its value and the regret followed by the agent's report."""
+    agent: Agent, state: Any, prior: Knowledge, learnt: Any, world: World, keys: Keys, stops: Int[Array, "stop"]
+) -> tuple[Any, Any, Records]:
+    """From the episode `stops[0]` to each of the others, up to the first that is negative.
+
+    With room for one stop only, its tally is the one that is learnt, and is not copied.
+    """
 
     def play_one(episode: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         policy, state, known = begin_episode(agent, carry[0], prior.having(carry[1]), keys, episode)
@@ -85,28 +100,41 @@ def _play(
         known = known.observe(played)
         return agent.update(state, known, played), known.learnt
 
-    state, learnt = jax.lax.fori_loop(done + 1, last + 1, play_one, (state, learnt))
-    knowledge = prior.having(learnt)
-    answer = agent.recommend(state, knowledge).astype(jnp.int32)
-    value, regret = policy_value(world.structure, world.parameters, answer), (knowledge.tally.visits * world.gaps).sum()
-    report = agent.report(state)
-    return state, learnt, answer, jnp.array([value, regret, *(report[name] for name in sorted(report))], float)
+    def record(state: Any, learnt: Any) -> Records:
+        knowledge, report = prior.having(learnt), agent.report(state)
+        answer, tally = agent.recommend(state, knowledge).astype(jnp.int32), knowledge.tally
+        value, regret = policy_value(world.structure, world.parameters, answer), (tally.visits * world.gaps).sum()
+        numbers = jnp.array([value, regret, *(report[name] for name in sorted(report))], float)
+        return Records(answer, numbers, tally._replace(counts=tally.counts.astype(jnp.int32)) if room > 1 else None)
+
+    def play_to_stop(index: Array, carry: tuple[Any, Any, Records]) -> tuple[Any, Any, Records]:
+        state, learnt = jax.lax.fori_loop(stops[index] + 1, stops[index + 1] + 1, play_one, carry[:2])
+        return state, learnt, jax.tree.map(lambda rows, row: rows.at[index].set(row), carry[2], record(state, learnt))
+
+    room, record = len(stops) - 1, jax.jit(record)
+    blank = jax.tree.map(lambda row: jnp.zeros((room, *row.shape), row.dtype), record.eval_shape(state, learnt))
+    return jax.lax.fori_loop(0, (stops[1:] >= 0).sum() if room > 1 else 1, play_to_stop, (state, learnt, blank))
 
 
 class EpisodicSetup(Setup):
     """Its options are `blocks`, the `threads` that run at once, and whether records are `listed`."""
 
-    def __init__(self, mdp: MDP, agent: Agent, **options: Any) -> None:
+    records_tally = True
+
+    def __init__(self, mdp: MDP, agent: Agent, truth: tuple[Solution, World] | None = None, **options: Any) -> None:
         super().__init__(mdp, agent, **options)
-        self.solution, self.start = solve(mdp), starting_knowledge(self.model, mdp.likelihood_std)
-        self.world, self.player = World.of(mdp, self.solution), jax.device_put(agent)
+        (self.solution, self.world), self.player = truth or solved(mdp), jax.device_put(agent)
+        self.start = replace(starting_knowledge(self.model, mdp.likelihood_std), simulated=True)
+        fitting = _RECORDS_BYTES // bytes_of(self.start.tally)
+        self.stops = int(np.clip(fitting, 1, _MAX_STOPS)) if self.records_tally else 1
         self.first_stretch = int(np.clip(_FIRST_ENTRIES // self.start.tally.counts.size, 1, Setup.first_stretch))
         self.prior = replace(self.start, tally=None)  # type: ignore[arg-type]
         self._state = first_state.eval_shape(agent, self.start)
         self.reported = ["value", "regret", *sorted(jax.eval_shape(agent.report, self._state))]
 
     def _traced(self) -> Any:
-        return _play.trace(self.player, self._state, self.prior, self.start.learnt, self.world, keys_of(0), 0, 0)
+        stops = np.zeros(self.stops + 1, np.int64)
+        return _play.trace(self.player, self._state, self.prior, self.start.learnt, self.world, keys_of(0), stops)
 
     @cached_property
     def program(self) -> Any:
@@ -135,32 +163,46 @@ class EpisodicRun(Run):
     def __init__(self, setup: EpisodicSetup, seed: int) -> None:
         self._setup, self._program, self.seed, self.episodes = setup, setup.program, seed, 0
         self._keys, self._stretch = keys_of(seed), setup.first_stretch
-        # The loop writes over what is learnt, so each run has its own copy.
+        # The loop writes over the state and what is learnt, so each run has its own copy.
         self._learnt = jax.device_put(setup.start.learnt, may_alias=False)
-        self.state = first_state(setup.agent, self.knowledge)
+        self.state = jax.device_put(first_state(setup.agent, self.knowledge), may_alias=False)
 
     @property
     def knowledge(self) -> Knowledge:
         """Valid until the run plays on."""
         return self._setup.prior.having(self._learnt)
 
-    def play_until(self, episodes: int, advance: Advance) -> None:
-        while self.episodes < episodes:
-            started, played = time.perf_counter(), min(episodes - self.episodes, self._stretch)
-            self._play_for(played)
-            self._stretch = next_stretch(played, time.perf_counter() - started)
-            advance(played)
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
+        while checkpoints or self.episodes < goal:
+            started, before, room = time.perf_counter(), self.episodes, self._setup.stops
+            end = min(goal, before + self._stretch)
+            due = checkpoints[: min(bisect.bisect_right(checkpoints, end), room)]
+            self._play_through([*due, end][: room if not due or due[-1] < end else len(due)])
+            self._stretch = next_stretch(self.episodes - before, time.perf_counter() - started)
+            yield from ((episode, self._record(index)) for index, episode in enumerate(due))
+            checkpoints = checkpoints[len(due) :]
+            advance(self.episodes - before)
 
-    def _play_for(self, episodes: int) -> None:
-        setup, last = self._setup, self.episodes + episodes
-        arguments = setup.player, self.state, setup.prior, self._learnt, setup.world, self._keys, self.episodes, last
-        self.state, self._learnt, policy, numbers = self._program(*arguments)
-        self.policy, self.numbers = np.asarray(policy), dict(zip(setup.reported, np.asarray(numbers), strict=True))
-        self.episodes = last
+    def _play_through(self, stops: Sequence[int]) -> None:
+        setup, self._last = self._setup, len(stops) - 1
+        padded = np.array([self.episodes, *stops, *[-1] * (setup.stops - len(stops))], np.int64)
+        arguments = setup.player, self.state, setup.prior, self._learnt, setup.world, self._keys, padded
+        self.state, self._learnt, records = self._program(*arguments)
+        self._records, self.episodes = jax.tree.map(np.asarray, records), stops[-1]
+
+    @property
+    def policy(self) -> np.ndarray:
+        """The agent's answer now."""
+        return self._records.policy[self._last]
 
     def record(self) -> Arrays:
-        knowledge, record = self.knowledge, {"policy": self.policy, **self.numbers}
-        counts, visits, sums, squares = map(np.asarray, knowledge.tally)
+        return self._record(self._last)
+
+    def _record(self, stop: int) -> Arrays:
+        knowledge, (policies, numbers, tallies) = self._setup.prior, self._records
+        record = {"policy": policies[stop], **dict(zip(self._setup.reported, numbers[stop], strict=True))}
+        tally = map(np.asarray, self.knowledge.tally) if tallies is None else (part[stop] for part in tallies)
+        counts, visits, sums, squares = tally
         if not self._setup.options["listed"]:
             dense = knowledge.by_next_state(counts.astype(np.int32))
             means = sums / np.maximum(visits, 1)
@@ -178,6 +220,6 @@ class EpisodicRun(Run):
         return snapshot(self.state, self.knowledge, self._setup.start)
 
     def resume(self, arrays: Arrays, episodes: int) -> None:
-        self.state, knowledge = restored(arrays, self.state, self._setup.start)
-        self._learnt, self.episodes = jax.device_put(knowledge.learnt, may_alias=False), episodes
-        self._play_for(0)
+        state, knowledge = restored(arrays, self.state, self._setup.start)
+        (self.state, self._learnt), self.episodes = jax.device_put((state, knowledge.learnt), may_alias=False), episodes
+        self._play_through([episodes])

@@ -13,6 +13,7 @@ _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "Hedge": {"bonus": "literal"},
     "Declarations": {"reward_bounds": None, "std_known": False},
 }
+_RENAMED_IN_2 = {"state/knowledge.coins": "state/knowledge.reward_prior"}
 
 
 def read_current(path: FilePath, kind: str, *, header_only: bool = False) -> tuple[dict[str, Any], Arrays]:
@@ -22,6 +23,7 @@ def read_current(path: FilePath, kind: str, *, header_only: bool = False) -> tup
 
 def _from_format_1(header: dict[str, Any], arrays: Arrays, kind: str) -> tuple[dict[str, Any], Arrays]:
     header = _with_added_settings(header)
+    arrays = {_RENAMED_IN_2.get(name, name): array for name, array in arrays.items()}
     if kind == "study":
         return header | {"blocks": False}, arrays | dict.fromkeys(["tables", "saves"], np.zeros(0, np.int64))
     settings = header["settings"]

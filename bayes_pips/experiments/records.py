@@ -118,16 +118,16 @@ class _Token(str):
 
 
 def model_variables(models: Sequence[Model]) -> dict[str, Any]:
-    """Each agent's prior, or its outline. `_stages` is the length of a table's stage axis: 1 if shared, 0 if absent."""
+    """Each agent's `Model.cells`. `_stages` is the length of a table's stage axis: 1 if shared, 0 if absent."""
     problem, tokens = models[0].problem, np.full(len(models), "", object)
     for index, model in enumerate(models):
-        if model.method != "conjugate":
+        if not model.is_data:
             tokens[index] = _Token("code")
             tokens[index].model = model
     variables: dict[str, Any] = {
         "prior_method": ("agent", [model.method for model in models]),
         "prior_likelihood": ("agent", [model.problem.likelihood for model in models]),
-        "prior_fills_outline": ("agent", [model.fills_outline for model in models]),
+        "prior_fills_outline": ("agent", [model.full_support for model in models]),
         # Without the fast path, xarray would turn the tokens into plain text.
         "prior_token": xr.Variable("agent", tokens, fastpath=True),
     }
@@ -164,7 +164,7 @@ def _listed_tables(name: str, tables: Sequence[Table | None]) -> dict[str, Any]:
 
 
 def model_of(one_agent: xr.Dataset, problem: Problem) -> Model:
-    """An agent's model. A sampled one that has been through a file has only its outline, and no `prior`."""
+    """An agent's model. A sampled one that has been through a file has only its `cells`, and no `prior`."""
     if isinstance(token := stored(one_agent, "prior_token"), _Token):
         return token.model
     method, likelihood, fills = (

@@ -17,7 +17,7 @@ from bayes_pips.agents.continuing_psrl import ContinuingPSRL
 from bayes_pips.agents.psrl import PSRL
 from bayes_pips.agents.ucrl2 import UCRL2, reward_scale
 from bayes_pips.agents.uniform import Uniform
-from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.checks import KeywordError, number, require_memory, whole_number
 from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, seed_list
 from bayes_pips.experiments.continuing_loop import ContinuingSetup, Record
 from bayes_pips.experiments.recorder import Recorder, warn_of_interruption
@@ -86,9 +86,11 @@ def regret(
     )
     solution, cause = solve_average_reward(task), missing_route(task)
     if cause and not weakly_communicating:
-        raise ValueError(
+        raise KeywordError(
             f"{cause} Its diameter is infinite, so UCRL2 promises nothing. Its best gain is the same from every "
-            "state, so you can set weakly_communicating to run it without bounds."
+            "state, so you can set",
+            "weakly_communicating",
+            "to run it without bounds.",
         )
     setup_for = partial(ContinuingSetup, task, threads=min(core_count(workers), runs))
     with holding(folder):

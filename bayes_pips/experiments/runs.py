@@ -37,8 +37,11 @@ class Run:
 
     episodes: int
 
-    def play_until(self, episodes: int, advance: Advance) -> None:
-        """Play on, and report each stretch. `advance` may raise, to stop the run between two stretches."""
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
+        """Play up to the goal, and give the records at these checkpoints on the way.
+
+        Each stretch is reported to `advance`, which may raise to stop the run there.
+        """
         raise NotImplementedError
 
     def record(self) -> Arrays:
@@ -51,13 +54,6 @@ class Run:
     def resume(self, arrays: Arrays, episodes: int) -> None:
         """Take up a snapshot that a run with the same setup and seed made after this many episodes."""
         raise NotImplementedError
-
-    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
-        """Play up to the goal, and give the records at these checkpoints on the way."""
-        for checkpoint in checkpoints:
-            self.play_until(checkpoint, advance)
-            yield checkpoint, self.record()
-        self.play_until(goal, advance)
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class Setup:
 
     def parts(self) -> dict[str, Any]:
         """All that decides a run, besides its seed. A conjugate prior is its tables, whatever made them."""
-        prior = self.model.cells if self.model.method == "conjugate" else self.model.prior
+        prior = self.model.cells if self.model.is_data else self.model.prior
         return {"mdp": self.mdp, "agent": replace(self.agent, prior=None), "prior": prior}
 
     @cached_property

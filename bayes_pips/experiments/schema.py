@@ -11,21 +11,21 @@ from bayes_pips.agents import conditional_challenger as conditional
 from bayes_pips.agents.challengers import Tries
 from bayes_pips.agents.continuing import ContinuingUniform, RunState
 from bayes_pips.agents.frequencies import Frequencies, Limits
+from bayes_pips.agents.hamiltonian_challenger import HamiltonianChallenger
 from bayes_pips.agents.learners import LearnerState
 from bayes_pips.agents.pips import PIPSState
-from bayes_pips.agents.sharp_challenger import _Rivals
+from bayes_pips.agents.sharp_challenger import _RivalAverages
 from bayes_pips.agents.sharp_pips import SharpState
 from bayes_pips.agents.ucbvi import UCBVIState
-from bayes_pips.agents.walking_challenger import WalkingChallenger
 from bayes_pips.alternative.mixture import Mixture
 from bayes_pips.alternative.modes import Modes
 from bayes_pips.experiments.studies.declarations import Declarations
-from bayes_pips.experiments.studies.ledger import Ledger
+from bayes_pips.experiments.studies.observations import Observations
 from bayes_pips.inference import priors
 from bayes_pips.inference.chosen import ChosenModel, FittedPrior
 from bayes_pips.inference.conjugate import ConjugatePrior
-from bayes_pips.inference.hamiltonian import Walker
-from bayes_pips.inference.knowledge import Knowledge, Tally
+from bayes_pips.inference.hamiltonian import ChainState
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.online import CollapsedKnowledge, SampledKnowledge
 from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.layout import Layout
@@ -33,6 +33,7 @@ from bayes_pips.mdp.logged import Transitions
 from bayes_pips.mdp.planning import Structure
 from bayes_pips.mdp.problem import Labels, Problem
 from bayes_pips.mdp.sparse import SparseTable
+from bayes_pips.mdp.statistics import Tally
 
 # From an attribute to its name in files.
 Fields = dict[str, str]
@@ -66,7 +67,7 @@ SETTINGS = {
     "ConditionalChallenger": Setting(agents.ConditionalChallenger, _fields("steps")),
     "RejectionChallenger": Setting(agents.RejectionChallenger, _fields("max_draws")),
     "SharpChallenger": Setting(agents.SharpChallenger, _fields()),
-    "WalkingChallenger": Setting(WalkingChallenger, _fields()),
+    "WalkingChallenger": Setting(HamiltonianChallenger, _fields()),
     "AdaHedge": Setting(agents.AdaHedge, _fields("bonus")),
     "Hedge": Setting(agents.Hedge, _fields("bonus rate")),
     "BestResponse": Setting(agents.BestResponse, _fields()),
@@ -96,23 +97,23 @@ SETTINGS = {
     ),
 }
 
-_KNOWLEDGE = _fields("structure concentration reward_low reward_width reward_prior coins reward_std tally")
+_KNOWLEDGE = _fields("structure concentration reward_low reward_width reward_prior reward_std tally")
 
 # The containers of arrays. An array's name in a file is the path to it through these.
 STATES: dict[type, Fields] = {
     Knowledge: _KNOWLEDGE,
-    CollapsedKnowledge: _KNOWLEDGE | _fields("walker refresh_at"),
-    SampledKnowledge: _KNOWLEDGE | _fields("walker"),
+    CollapsedKnowledge: _KNOWLEDGE | _fields("refresh_at", walker="chain_state"),
+    SampledKnowledge: _KNOWLEDGE | _fields(walker="chain_state"),
     Structure: _fields("initial available layout continuation payoffs"),
     Layout: _fields("successors owners first depths"),
     Tally: _fields("counts visits reward_sums reward_squares"),
     UnitNormal: _fields("peak slope curvature"),
-    Walker: _fields("position precision least_precision step"),
+    ChainState: _fields("position precision least_precision step"),
     PIPSState: _fields("answer challenger learner tries"),
     SharpState: _fields("game weights reward allowance expires"),
     Tries: _fields("draws misses"),
     LearnerState: _fields("lags temperature"),
-    _Rivals: _fields("depth row_stakes reward_stakes"),
+    _RivalAverages: _fields("depth", row_stakes="row_shares", reward_stakes="reward_shares"),
     conditional._Chain: _fields("guide point shares found probability"),
     conditional._Guide: _fields("modes mixture row_excess responsibilities question common refresh_at search_at"),
     conditional._Responsibilities: _fields("tilt offset centre"),
@@ -122,6 +123,6 @@ STATES: dict[type, Fields] = {
     Frequencies: _fields("rows limits"),
     Limits: _fields("low high payoff_span offset horizon"),
     RunState: _fields("knowledge state steps weights limits began deadline episodes unconverged"),
-    Ledger: _fields("starts episodes values unexplained"),
+    Observations: _fields("starts episodes values unexplained"),
     Transitions: _fields("stage state action next_state terminated count reward scatter"),
 }

@@ -13,7 +13,7 @@ import xarray as xr
 from bayes_pips.agents.base import Agent
 from bayes_pips.checks import require_memory
 from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, seed_list
-from bayes_pips.experiments.loop import EpisodicSetup
+from bayes_pips.experiments.loop import EpisodicSetup, solved
 from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
 from bayes_pips.experiments.records import mdp_variables, model_variables
 from bayes_pips.experiments.runner import Runner
@@ -88,7 +88,8 @@ class SimulationRecorder(Recorder):
 
     def __init__(self, plan: Simulation, folder: FilePath | None, workers: int | None) -> None:
         self._mdp, self._listed, self._policy_type = plan.mdp, plan.listed, plan.policy_type
-        setup_for = partial(EpisodicSetup, plan.mdp, listed=self._listed, threads=min(core_count(workers), plan.runs))
+        threads = min(core_count(workers), plan.runs)
+        setup_for = partial(EpisodicSetup, plan.mdp, truth=solved(plan.mdp), listed=self._listed, threads=threads)
         super().__init__(setup_for, plan.agents, plan.seeds, plan.times, folder, plan.exact)
 
     def _stored(self, job: Job, index: int, record: Arrays) -> Arrays:

@@ -1,7 +1,7 @@
 """A conjugate posterior as arrays: independent Dirichlet rows and truncated normal mean rewards."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,23 @@ from bayes_pips.mdp.planning import Parameters
 # A draw in the coordinates where the posterior is a product: each row's gamma variates, then each mean
 # reward on its unit scale. An exponential tilt has the same layout.
 Point = Float[Array, "coordinate"]
+# The reciprocal of the variance of a uniform on [0, 1].
+_UNIFORM_PRECISION = 12
+
+
+class Information(NamedTuple):
+    """The posterior mean MDP, how many visits' worth is known of each row and mean reward, and a reward's variance."""
+
+    mean: Parameters
+    row_visits: Float[Array, "#stage state action"]
+    reward_visits: Float[Array, "#stage state action"]
+    reward_noise: Float[Array, "#stage state action"]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Belief:
-    """A mean reward is `low + width·x`, with x drawn from `rewards`. A known one has width 0.
-
-    With Bernoulli rewards x is a beta variate, which is a Dirichlet row of two outcomes. The last `coin_stages`
-    of `concentration` then hold those rows, and `rewards` is unused. `outcomes` is the transitions' own width.
-    """
+    """A mean reward is `low + width·x`, with x drawn from `rewards`. A known one has width 0."""
 
     concentration: Float[Array, "#stage state action outcome"]
     rewards: UnitNormal
@@ -33,12 +40,6 @@ class Belief:
     width: Float[Array, "#stage state action"]
     layout: Layout
     fractional: bool = field(metadata={"static": True})
-    coin_stages: int = field(default=0, metadata={"static": True})
-    outcomes: int = field(default=0, metadata={"static": True})
-
-    def with_coins(self, coins: Float[Array, "#stage state action 2"]) -> "Belief":
-        rows = self._stacked(self.concentration, coins)
-        return replace(self, concentration=rows, coin_stages=len(coins), outcomes=self.concentration.shape[-1])
 
     @property
     def size(self) -> int:
@@ -53,18 +54,16 @@ class Belief:
         return jnp.concatenate([gammas.ravel(), units.ravel()])
 
     def assemble(self, gammas: Array, units: Array) -> Parameters:
-        rows = self.layout.normalised(gammas)
-        if self.coin_stages:
-            units = self.layout.first_entries(rows[-self.coin_stages :])
-            rows = rows[: -self.coin_stages, ..., : self.outcomes]
-        return Parameters(rows, self.low + self.width * units)
+        return Parameters(self.layout.normalised(gammas), self.low + self.width * units)
 
     def slopes(self, gradient: Parameters) -> tuple[Array, Array]:
         """A gradient in the parameters, as gradients in the normalised rows and in the unit rewards."""
-        units = gradient.rewards * self.width
-        if self.coin_stages:
-            return self._stacked(gradient.transitions, units[..., None]), jnp.zeros_like(units)
-        return gradient.transitions, units
+        return gradient.transitions, gradient.rewards * self.width
+
+    def information(self, reward_std: Any) -> Information:
+        mean, width = self.assemble(self.concentration, self.rewards.rough_moments()[0]), self.width
+        visits = (self.rewards.curvature + _UNIFORM_PRECISION) * (reward_std / jnp.where(width > 0, width, 1)) ** 2
+        return Information(mean, self.layout.total(self.concentration), visits, jnp.where(width > 0, reward_std**2, 0))
 
     def parameters(self, point: Point) -> Parameters:
         return self.assemble(*self.split(point))
@@ -97,9 +96,3 @@ class Belief:
 
     def with_rewards(self, rewards: UnitNormal) -> "Belief":
         return replace(self, rewards=rewards)
-
-    def _stacked(self, rows: Array, coins: Array) -> Array:
-        width = max(rows.shape[-1], 2)
-        return jnp.concatenate(
-            [jnp.pad(rows, [(0, 0)] * 3 + [(0, width - rows.shape[-1])]), self.layout.leading(coins, width)]
-        )

@@ -7,14 +7,15 @@ import numpyro
 import numpyro.distributions as dist
 
 from bayes_pips.checks import require_memory
+from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.distributions import SparseDirichlet
+from bayes_pips.inference.families.bernoulli import stretched_beta
 from bayes_pips.inference.pooled.fit import PooledModel, fit_model
-from bayes_pips.inference.pooled.means import Sighting, cautious_variances, moderated, sightings
+from bayes_pips.inference.pooled.means import GroupMean, cautious_variances, group_means, moderated
 from bayes_pips.inference.pooled.nest import STAGE
 from bayes_pips.inference.pooled.rows import diluted
 from bayes_pips.inference.pooled.worlds import PooledPosterior
-from bayes_pips.inference.posterior import Posterior, posterior
-from bayes_pips.inference.priors import _beta
+from bayes_pips.inference.posterior import posterior
 from bayes_pips.mdp.logged import pooled
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
@@ -42,8 +43,8 @@ class FittedPrior:
         low, high = problem.reward_range
         if problem.likelihood == "bernoulli":
             chance = np.clip((self.reward_mean - low) / (high - low), 0, 1)
-            tosses = np.maximum(chance * (1 - chance) * ((high - low) / self.reward_scale) ** 2 - 2, 0)
-            law = _beta(0.5 + tosses * chance, 0.5 + tosses * (1 - chance), low, high)
+            visits = np.maximum(chance * (1 - chance) * ((high - low) / self.reward_scale) ** 2 - 2, 0)
+            law = stretched_beta(0.5 + visits * chance, 0.5 + visits * (1 - chance), low, high)
         else:
             law = dist.TruncatedNormal(self.reward_mean, self.reward_scale, low=low, high=high)
         numpyro.sample("rewards", law.to_event(3))
@@ -110,14 +111,14 @@ def conjugate_form(model: PooledModel) -> ChosenModel:
     payoffs[data.next_state] = data.payoffs
     known = data.payoff_only and entered.all() and np.array_equal(payoffs[data.next_state], data.payoffs)
     visits, means, scatter = _rewards_by_cell(model)
-    coins = data.two_valued and not known and data.noise is None and scatter.any()
+    two_valued = data.two_valued and not known and data.noise is None and scatter.any()
     std = data.scale * _cautious_std(model, visits, scatter)
     if known:
         prior = FittedPrior(concentration, data.scale * payoffs)
     else:
-        moments = _means_from_others(model, shape, Sighting(means, visits * (data.scale / std) ** 2), scatter == 0)
+        moments = _means_from_others(model, shape, GroupMean(means, visits * (data.scale / std) ** 2), scatter == 0)
         prior = FittedPrior(concentration, None, *(data.scale * by_cell(moment) for moment in moments))
-    likelihood, std = ("bernoulli", data.scale / 2) if coins else ("gaussian", std)
+    likelihood, std = ("bernoulli", data.scale / 2) if two_valued else ("gaussian", std)
     problem = replace(problem, reward_range=data.reward_range, reward_std=std, likelihood=likelihood)
     return ChosenModel(prior, likelihood, std, problem, model.shared_stages, model.description)
 
@@ -164,17 +165,17 @@ def _cautious_std(model: PooledModel, visits: np.ndarray, scatter: np.ndarray) -
 
 
 def _means_from_others(
-    model: PooledModel, shape: list[int], seen: Sighting, steady: np.ndarray
+    model: PooledModel, shape: list[int], seen: GroupMean, steady: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of each cell's mean reward, given the other cells' rewards."""
     data, levels = model.data, model.layout.levels
     parents, centre = [level.parent for level in levels[1:]], np.mean(data.reward_range) / data.scale
     seen = seen._replace(mean=seen.mean - centre)
     variances = model.variances if data.constant else cautious_variances(parents, seen, steady)
-    found, mean, variance = sightings(parents, seen, variances)[0], np.zeros(()), np.ones(())
+    found, mean, variance = group_means(parents, seen, variances)[0], np.zeros(()), np.ones(())
     tables = [np.zeros((2, *shape[:depth])) for depth in range(len(levels))]
-    for table, level, sighting in zip(tables, levels, found, strict=True):
-        np.moveaxis(table, 0, -1)[level.indices] = np.transpose(sighting)
+    for table, level, group_mean in zip(tables, levels, found, strict=True):
+        np.moveaxis(table, 0, -1)[level.indices] = np.transpose(group_mean)
     for (above, known), (own, precision), spread in zip(tables, tables[1:], variances, strict=False):
         weight = precision / (1 + spread * precision)
         others = np.maximum(known[..., None] - weight, 0)

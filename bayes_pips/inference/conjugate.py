@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Float
-from numpyro.distributions.transforms import AffineTransform
 
-from bayes_pips.inference.distributions import SparseDirichlet
+from bayes_pips.inference.distributions import SparseDirichlet, base_law
+from bayes_pips.inference.families import reward_family
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.solution import solve
@@ -20,8 +19,6 @@ from bayes_pips.mdp.statistics import Statistics
 
 # A sample mean this many standard errors outside the prior's range contradicts the prior.
 _CONTRADICTION = 6
-# An unbounded normal prior is cut this many standard deviations out, where its density has fallen by e^-800.
-_NORMAL_REACH = 40
 # With a range this many times as wide as the rewards that matter, double precision keeps five of their digits.
 _WIDEST_RATIO = 1e11
 
@@ -154,14 +151,7 @@ Site = dict[str, Any]
 
 def law_of(site: Site) -> Any:
     """A site's distribution without the wrappers that only change its shape, or its value if deterministic."""
-    law = site["fn"] if site["type"] == "sample" else site["value"]
-    while isinstance(law, dist.Independent | dist.ExpandedDistribution):
-        law = law.base_dist
-    return law
-
-
-def is_constant(value: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return base_law(site["fn"]) if site["type"] == "sample" else site["value"]
 
 
 def conjugate_cells(sites: dict[str, Site], problem: Problem, xp: Any = np) -> ConjugatePrior | None:
@@ -182,41 +172,11 @@ def conjugate_cells(sites: dict[str, Site], problem: Problem, xp: Any = np) -> C
     if np.ndim(sites["rewards"]["value"]) == 4:
         nothing = np.zeros((1, problem.states, problem.actions))
         return ConjugatePrior(concentration, nothing, nothing, table("rewards", law))
-    described = _reward_fields(law, problem)
+    described = (
+        reward_family(problem.likelihood).conjugate_fields(law, problem)
+        if isinstance(law, dist.Distribution)
+        else {"reward_low": law, "reward_high": law}
+    )
     if described is None:
         return None
     return ConjugatePrior(concentration, **{name: table("rewards", part) for name, part in described.items()})
-
-
-def _reward_fields(law: Any, problem: Problem) -> dict[str, Any] | None:
-    if not isinstance(law, dist.Distribution):
-        return {"reward_low": law, "reward_high": law}
-    if problem.likelihood == "bernoulli":
-        ends = dict(zip(("reward_low", "reward_high"), problem.reward_range, strict=True))
-        if isinstance(law, dist.Uniform) and _spans(law.low, law.high, problem):
-            return ends | {"successes": 1, "failures": 1}
-        start, stop = 0, 1
-        if type(law) is dist.TransformedDistribution and [type(step) for step in law.transforms] == [AffineTransform]:
-            affine: Any = law.transforms[0]
-            start, stop, law = affine.loc, affine.loc + affine.scale, law_of({"type": "sample", "fn": law.base_dist})
-        if isinstance(law, dist.Beta) and _spans(start, stop, problem):
-            return ends | {"successes": law.concentration1, "failures": law.concentration0}
-        return None
-    if isinstance(law, dist.Uniform):
-        return {"reward_low": law.low, "reward_high": law.high}
-    truncated = (dist.TwoSidedTruncatedDistribution, dist.LeftTruncatedDistribution, dist.RightTruncatedDistribution)
-    normal = law.base_dist if isinstance(law, truncated) else law
-    if type(normal) is not dist.Normal:
-        return None
-    reach = _NORMAL_REACH * normal.scale
-    low, high = (getattr(law, end, None) for end in ("low", "high"))
-    return {
-        "reward_low": normal.loc - reach - (0 if high is None else abs(high - normal.loc)) if low is None else low,
-        "reward_high": normal.loc + reach + (0 if low is None else abs(low - normal.loc)) if high is None else high,
-        "reward_mean": normal.loc,
-        "reward_precision": normal.scale**-2.0,
-    }
-
-
-def _spans(low: Any, high: Any, problem: Problem) -> bool:
-    return is_constant((low, high)) and all(map(np.allclose, (low, high), problem.reward_range))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, PRNGKeyArray
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution, ExpandedDistribution, Independent, constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
 from bayes_pips.inference.samplers import gamma_rows
@@ -83,6 +83,13 @@ class _OntoFace(Transform):
 
 
 biject_to.register(_Face, lambda face: _OntoFace(face.allowed))
+
+
+def base_law(law: Any) -> Any:
+    """A distribution without the wrappers that only change its shape."""
+    while isinstance(law, Independent | ExpandedDistribution):
+        law = law.base_dist
+    return law
 
 
 def log_beta(concentration: Array, layout: Layout = DENSE) -> Array:

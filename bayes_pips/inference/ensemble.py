@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 from scipy.stats import spearmanr
 
-from bayes_pips.inference.hamiltonian import ACCEPTANCE, Wall, trajectory
+from bayes_pips.inference.hamiltonian import ACCEPTANCE, Region, trajectory
 from bayes_pips.inference.program import Position
 from bayes_pips.inference.resampling import effective_size, systematic_resample
 from bayes_pips.inference.samplers import random_key
@@ -26,10 +26,10 @@ _MAX_MOVES, _MEMORY = 24, 0.3
 
 @compiled()
 def _move(
-    key: PRNGKeyArray, positions: Array, target: Target, wall: Wall | None, eta: Array, scale: Array, step: Array
+    key: PRNGKeyArray, positions: Array, target: Target, region: Region | None, eta: Array, scale: Array, step: Array
 ) -> tuple[Array, ...]:
     def one(key: PRNGKeyArray, start: Position) -> tuple[Array, ...]:
-        end, accepted, gradient = trajectory(key, start, target, wall, eta, scale, step)
+        end, accepted, gradient = trajectory(key, start, target, region, eta, scale, step)
         return end, accepted, gradient, target.log_densities(end)[1]
 
     return jax.vmap(one)(jax.random.split(key, len(positions)), positions)
@@ -44,9 +44,9 @@ class Ensemble:
         positions: np.ndarray,
         eta: float,
         generator: np.random.Generator,
-        wall: Wall | None = None,
+        region: Region | None = None,
     ) -> None:
-        self.target, self.eta, self.wall, self._generator = target, eta, wall, generator
+        self.target, self.eta, self.region, self._generator = target, eta, region, generator
         self.islands = positions.reshape(ISLANDS, -1, positions.shape[-1])
         self.log_ratios, self.stages, self.doubt = np.zeros(ISLANDS), 0, ""
         self._scale, self._step = np.maximum(positions.std(0), 1e-12), 0.1
@@ -58,7 +58,7 @@ class Ensemble:
 
     def move(self) -> np.ndarray:
         """One trajectory for each particle. Gives their log likelihoods."""
-        settings = (self.target, self.wall, float(self.eta), self._scale, float(self._step))
+        settings = (self.target, self.region, float(self.eta), self._scale, float(self._step))
         moves = [_move(random_key(self._generator), island, *settings) for island in self.islands]
         self.islands, accepted, gradients, log_likelihoods = (np.array(part) for part in zip(*moves, strict=True))
         self._step = min(self._step * np.exp(1.5 * (accepted.mean() - ACCEPTANCE)), 0.5)

@@ -14,14 +14,14 @@ _LEAPS = 12
 ACCEPTANCE = 0.55
 
 
-class Wall(Protocol):
+class Region(Protocol):
     """A region where a margin is positive. Trajectories bounce off its edge."""
 
     def linearise(self, parameters: Parameters) -> tuple[Array, Parameters]: ...
 
 
 def trajectory(
-    key: PRNGKeyArray, start: Position, target: Target, wall: Wall | None, eta: Array, scale: Array, step: Array
+    key: PRNGKeyArray, start: Position, target: Target, region: Region | None, eta: Array, scale: Array, step: Array
 ) -> tuple[Position, Array, Array]:
     """One Metropolis move. Gives the position, whether it moved, and the log density's gradient there."""
     momentum_key, uniform_key = jax.random.split(key)
@@ -39,9 +39,9 @@ def trajectory(
         log_density, gradient = density(position)
         at_end = (count == 0) | (count == _LEAPS)
         following, inside = momentum + jnp.where(at_end, step / 2, step) * scale * gradient, jnp.bool_(True)
-        if wall is not None:
+        if region is not None:
             parameters, pull_back = jax.vjp(target.parameters, position)
-            margin, slope = wall.linearise(parameters)
+            margin, slope = region.linearise(parameters)
             normal, inside = scale * pull_back(slope)[0], margin > 0
             reflected = momentum - 2 * normal * (normal @ momentum) / jnp.maximum(normal @ normal, 1e-300)
             following = jnp.where(inside, following, reflected)
@@ -54,7 +54,7 @@ def trajectory(
     return jnp.where(accepted, end, start), accepted, jnp.where(accepted, gradients[-1], gradients[0])
 
 
-class Walker(NamedTuple):
+class ChainState(NamedTuple):
     """One chain that follows a changing posterior. The mean squared gradient estimates each coordinate's precision."""
 
     position: Position
@@ -63,7 +63,7 @@ class Walker(NamedTuple):
     step: Float[Array, ""]
 
     @classmethod
-    def at(cls, position: Any, prior_spread: Any) -> "Walker":
+    def at(cls, position: Any, prior_spread: Any) -> "ChainState":
         precision = jnp.asarray(prior_spread) ** -2.0
         return cls(jnp.asarray(position), precision, precision / 8, jnp.full((), 0.2, float))
 
@@ -71,9 +71,11 @@ class Walker(NamedTuple):
     def scale(self) -> Array:
         return (self.precision + self.least_precision) ** -0.5
 
-    def moved(self, key: PRNGKeyArray, target: Target, eta: Array | float, wall: Wall | None = None) -> "Walker":
+    def moved(
+        self, key: PRNGKeyArray, target: Target, eta: Array | float, region: Region | None = None
+    ) -> "ChainState":
         position, accepted, gradient = trajectory(
-            key, self.position, target, wall, jnp.asarray(eta), self.scale, self.step
+            key, self.position, target, region, jnp.asarray(eta), self.scale, self.step
         )
         precision = self.precision + (jnp.nan_to_num(gradient, nan=1, posinf=1, neginf=1) ** 2 - self.precision) / 50
         step = jnp.clip(self.step * jnp.exp((accepted - ACCEPTANCE - 0.1) / 10), 1e-4, 0.5)

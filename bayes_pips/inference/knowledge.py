@@ -2,50 +2,47 @@
 
 import math
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jax.scipy.special import rel_entr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayes_pips.checks import require_memory
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior
+from bayes_pips.inference.families import reward_family
+from bayes_pips.inference.families.base import RewardFamily, Rewards
 from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.layout import DENSE, Layout, block_width
 from bayes_pips.mdp.planning import Parameters, Structure, pool_stages
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.rollout import Episode
 from bayes_pips.mdp.sparse import SparseTable, Table, dense_if_small, entries, row_sums
-from bayes_pips.mdp.statistics import Statistics
-
-
-class Tally(NamedTuple):
-    """Sufficient statistics, stage by stage, with next states in the layout of the prior's outcomes."""
-
-    counts: Float[Array, "stage state action outcome"]
-    visits: Float[Array, "stage state action"]
-    reward_sums: Float[Array, "stage state action"]
-    reward_squares: Float[Array, "stage state action"]
+from bayes_pips.mdp.statistics import Statistics, Tally
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Knowledge:
-    """A mean reward is `reward_low + reward_width·x`. x has the prior `reward_prior`, or a beta with `coins`."""
+    """A mean reward is `reward_low + reward_width·x`. The rewards' `family` holds x's prior as `reward_prior`."""
 
     structure: Structure
     concentration: Float[Array, "#stage state action outcome"]
     reward_low: Float[Array, "#stage state action"]
     reward_width: Float[Array, "#stage state action"]
-    reward_prior: UnitNormal | None
-    coins: Float[Array, "#stage state action 2"] | None
+    reward_prior: Any
     reward_std: Float[Array, ""]
     tally: Tally
     fractional: bool = field(metadata={"static": True})
+    family: RewardFamily = field(metadata={"static": True})
+    # Whether every visit is known to be in the counts too, as in a simulation. That saves summing them.
+    simulated: bool = field(metadata={"static": True})
+
+    # Whether `belief` is this posterior, or at least that given the hyperparameters.
+    has_belief: ClassVar[bool] = True
 
     @classmethod
     def before_data(
@@ -71,13 +68,21 @@ class Knowledge:
             concentration[concentration > 0],
             *([] if prior.successes is None else [prior.successes, prior.failures]),
         ]
-        fields: Any = _prior_fields(prior, np) | {"concentration": concentration, "reward_std": np.float64(reward_std)}
+        family = reward_family(problem.likelihood)
+        fields: Any = _prior_fields(prior, family, np) | {
+            "concentration": concentration,
+            "reward_std": np.float64(reward_std),
+        }
         fractional = not fixed or any(np.min(part) < 1 for part in shapes)  # type: ignore[arg-type]
-        return cls(Structure(*structure), **fields, tally=Tally(*tally), fractional=fractional)
+        return cls(
+            Structure(*structure), **fields, tally=Tally(*tally), fractional=fractional, family=family, simulated=False
+        )
 
     def with_prior(self, prior: ConjugatePrior, reward_std: Array | None) -> Self:
         return replace(
-            self, **_prior_fields(prior, jnp), reward_std=self.reward_std if reward_std is None else reward_std
+            self,
+            **_prior_fields(prior, self.family, jnp),
+            reward_std=self.reward_std if reward_std is None else reward_std,
         )
 
     @property
@@ -99,7 +104,7 @@ class Knowledge:
             visits * reward_means,
             squares,
         )
-        return replace(self, tally=Tally(*tally))
+        return replace(self, tally=Tally(*tally), simulated=False)
 
     def weighted(self, transitions: Any = 1.0, rewards: Any = 1.0) -> Self:
         """With each cell's transitions, and its rewards, counted at these weights. Frequencies and means stay."""
@@ -107,7 +112,7 @@ class Knowledge:
         weighted = Tally(
             counts * self.layout.spread(jnp.asarray(transitions)), *(part * rewards for part in of_rewards)
         )
-        return replace(self, tally=weighted)
+        return replace(self, tally=weighted, simulated=False)
 
     def refreshed(self, key: PRNGKeyArray, episode: Array) -> Self:
         """Called before each episode. A closed form is always up to date."""
@@ -204,6 +209,8 @@ class Knowledge:
     @property
     def row_visits(self) -> Float[Array, "#stage state action"]:
         """The transitions seen from each cell. A visit whose next state is unknown says nothing of the row."""
+        if self.simulated:
+            return pool_stages(self.tally.visits, len(self.concentration))
         return self.layout.total(self.row_counts)
 
     @property
@@ -218,22 +225,16 @@ class Knowledge:
         scale = jnp.where(visits > 0, visits * self.reward_width, 1)
         return visits, jnp.where(visits > 0, (sums - visits * self.reward_low) / scale, 0)
 
+    @property
+    def rewards(self) -> Rewards:
+        return Rewards(self.reward_low, self.reward_width, self.reward_prior, self.reward_std, *self.reward_data())
+
     def belief(self, eta: Any = 1.0, *, every_row: bool = False) -> Belief:
         """The posterior with the likelihood raised to the power η, over the rows that affect a return."""
-        (visits, means), layout = self.reward_data(), self.layout._replace(successors=None)
         concentration = (self.concentration + eta * self.row_counts)[: None if every_row else self.row_stages]
-        if self.coins is not None:
-            unused = UnitNormal(*jnp.zeros((3, *visits.shape)))
-            tosses = eta * visits[..., None] * jnp.clip(jnp.stack([means, 1 - means], -1), 0, 1)
-            belief = Belief(concentration, unused, self.reward_low, self.reward_width, layout, self.fractional)
-            return belief.with_coins(self.coins + tosses)
-        curvature = eta * visits * (self.reward_width / self.reward_std) ** 2
-        rewards = (
-            UnitNormal.around(means, curvature)
-            if self.reward_prior is None
-            else self.reward_prior.times(means, curvature)
-        )
-        return Belief(concentration, rewards, self.reward_low, self.reward_width, layout, self.fractional)
+        flat, layout = UnitNormal(*jnp.zeros((3, *self.reward_low.shape))), self.layout._replace(successors=None)
+        rows = Belief(concentration, flat, self.reward_low, self.reward_width, layout, self.fractional)
+        return self.family.belief(rows, self.rewards, eta)
 
     def empirical(self) -> Parameters:
         """M̂. An unvisited cell has the prior's mean row and its least reward, and means are clipped to its range."""
@@ -256,26 +257,13 @@ class Knowledge:
             if shared
             else jnp.pad(terms[:stages], ((0, horizon - stages), (0, 0), (0, 0)))
         )
-        rewards = jnp.where(self.reward_width > 0, (model.rewards - other.rewards) ** 2, 0) / (2 * self.reward_std**2)
-        if self.coins is not None:
-            own, others = (
-                jnp.clip((side.rewards - self.reward_low) / self.reward_width, 0, 1) for side in (model, other)
-            )
-            rewards = rel_entr(own, jnp.maximum(others, least)) + rel_entr(1 - own, jnp.maximum(1 - others, least))
-        return jnp.maximum(rewards + terms, 0)
+        return jnp.maximum(self.family.divergence(self.rewards, model.rewards, other.rewards, least) + terms, 0)
 
 
-def _prior_fields(prior: ConjugatePrior, xp: Any) -> dict[str, Any]:
-    width = prior.reward_high - prior.reward_low
-    normal = None
-    if prior.reward_precision is not None:
-        centre, curvature = (prior.reward_mean - prior.reward_low) / width, prior.reward_precision * width**2
-        normal = UnitNormal.around(centre, curvature, xp)
-    coins = None if prior.successes is None else xp.stack([prior.successes, prior.failures], -1)
+def _prior_fields(prior: ConjugatePrior, family: RewardFamily, xp: Any) -> dict[str, Any]:
     return {
         "concentration": prior.concentration,
         "reward_low": prior.reward_low,
-        "reward_width": width,
-        "reward_prior": normal,
-        "coins": coins,
+        "reward_width": prior.reward_high - prior.reward_low,
+        "reward_prior": family.unit_prior(prior, xp),
     }

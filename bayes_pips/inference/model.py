@@ -9,10 +9,11 @@ import numpy as np
 
 from bayes_pips.checks import require_memory
 from bayes_pips.inference import priors
-from bayes_pips.inference.conjugate import ConjugatePrior, Site, conjugate_cells, is_constant, law_of
+from bayes_pips.inference.conjugate import ConjugatePrior, Site, conjugate_cells, law_of
 from bayes_pips.inference.distributions import SparseDirichlet
+from bayes_pips.inference.families import RewardFamily, reward_family
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.inference.likelihood import LIKELIHOODS, with_noise_site
+from bayes_pips.inference.likelihood import with_noise_site
 from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.program import BATCH, Program, forward_draws, is_latent, site_shape, trace_with, values_of
 from bayes_pips.inference.samplers import random_key, seeded
@@ -20,18 +21,17 @@ from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.sparse import SparseTable, as_array
 from bayes_pips.precision import compiled, in_float64
+from bayes_pips.tracing import is_constant
 
 CELL_SITES = ("transitions", "rewards")
-# A mean reward without known bounds is given this many times its prior draws' spread to either side.
-_UNBOUNDED = 40
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     """A prior on a problem. `method` is "conjugate", "collapsed" or "nuts".
 
-    `cells` is the prior itself if that is conjugate. Otherwise it is an outline, with the prior's support, shared
-    stages and reward bounds. `fills_outline` says that the prior is known to allow every MDP in it.
+    `cells` is the prior itself if that is conjugate. Otherwise it is the flat prior with the same support,
+    shared stages and reward bounds. `full_support` says that the prior is known to allow every MDP that it does.
 
     A sampled prior is traced at once, as the variables that it reads may change: `program` has every latent site, and
     `hyperparameters` those of the collapsed path. Without `blocks`, rows are padded however unequal they are.
@@ -41,25 +41,28 @@ class Model:
     problem: Problem
     method: str
     cells: ConjugatePrior
-    fills_outline: bool = True
+    full_support: bool = True
     has_factor: bool = False
     learns_noise: bool = False
     program: Any = None
     hyperparameters: Any = None
     blocks: bool = True
 
+    @property
+    def family(self) -> RewardFamily:
+        return reward_family(self.problem.likelihood)
+
+    @property
+    def is_data(self) -> bool:
+        """Whether `cells` is the whole prior, so that a file can hold it."""
+        return self.method == "conjugate"
+
     def knowledge(self, reward_std: float) -> Knowledge:
-        return Knowledge.before_data(self.cells, self.problem, reward_std, self.method == "conjugate", self.blocks)
+        return Knowledge.before_data(self.cells, self.problem, reward_std, self.is_data, self.blocks)
 
     def require_covering(self, mdp: MDP) -> None:
         self.cells.require_covering(mdp)
-        outcomes = mdp.outcomes
-        two_valued = np.isin(outcomes.reward[outcomes.probability > 0], mdp.reward_range).all() and not mdp.reward_std
-        if self.problem.likelihood == "bernoulli" and not two_valued:
-            raise ValueError(
-                f"The Bernoulli likelihood needs every reward to be an end of the range {mdp.reward_range}, "
-                "without noise. This MDP's are not."
-            )
+        self.family.require_mdp(mdp)
 
 
 def describe(prior: Prior | None) -> str:
@@ -69,8 +72,7 @@ def describe(prior: Prior | None) -> str:
 @in_float64
 def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussian", method: str = "auto") -> Model:
     """The sites' types do not prove conjugacy, so this also follows what depends on what."""
-    if likelihood not in LIKELIHOODS:
-        raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}.")
+    family = reward_family(likelihood)
     if method not in ("auto", "nuts"):
         raise ValueError(f"method must be 'auto' or 'nuts', not {method!r}.")
     if prior is not None and not callable(prior):
@@ -79,8 +81,8 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
         raise ValueError(f"prior must be priors.{describe(prior)}(), with the parentheses.")
     prior, problem = prior or priors.paper(), replace(problem, likelihood=likelihood)
     found = _Dependencies(with_noise_site(prior), problem)
-    if found.known_rewards and likelihood == "bernoulli":
-        raise ValueError("A prior that knows the rewards has no use for a Bernoulli likelihood. Leave likelihood out.")
+    if found.known_rewards and not family.has_noise:
+        raise ValueError(f"A prior that knows the rewards has no use for the likelihood {likelihood!r}. Leave it out.")
     conjugate = found.cells is not None and not found.hyperparameters
     if found.cells is not None and conjugate:
         _check_values(found.cells)
@@ -100,8 +102,8 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
         prior,
         problem,
         "collapsed" if collapsed else "nuts",
-        _outline(program, found),
-        fills_outline=found.direct and (found.collapses or not found.has_factor),
+        _enclosing_flat_prior(program, found),
+        full_support=found.direct and (found.collapses or not found.has_factor),
         has_factor=found.has_factor,
         learns_noise=found.learns_noise,
         program=program,
@@ -179,7 +181,9 @@ def _check_sites(sites: dict[str, Site], problem: Problem) -> None:
                 f"The site '{name}' has shape {shape}. It must be {(problem.horizon, *stages[0])}, "
                 f"or {stages[0]} for parameters that the stages share."
             )
-    if "reward_std" in sites and (problem.likelihood == "bernoulli" or np.shape(sites["reward_std"]["value"])):
+    if "reward_std" in sites and (
+        not reward_family(problem.likelihood).has_noise or np.shape(sites["reward_std"]["value"])
+    ):
         raise ValueError("The site 'reward_std' must be one number, and needs a Gaussian likelihood.")
     if "reward_std" in sites and is_constant(sites["reward_std"]["value"]):
         raise ValueError("The site 'reward_std' is constant. Pass a known σ as reward_std= instead.")
@@ -205,7 +209,7 @@ def _cell_sites(program: Program, positions: jax.Array) -> dict[str, jax.Array]:
     return {name: sites[name] for name in CELL_SITES}
 
 
-def _outline(program: Program, found: _Dependencies) -> ConjugatePrior:
+def _enclosing_flat_prior(program: Program, found: _Dependencies) -> ConjugatePrior:
     """Draws from the prior show what its sites' types do not."""
     problem = program.problem
     draws = jax.device_get(_cell_sites(program, forward_draws(program, random_key(seeded(0)))))
@@ -222,14 +226,5 @@ def _outline(program: Program, found: _Dependencies) -> ConjugatePrior:
     means = draws["rewards"].reshape(BATCH, -1, problem.states, problem.actions)
     if found.known_rewards:
         return ConjugatePrior(support, means[0], means[0])
-    (low, high), ones = problem.reward_range, np.ones(means.shape[1:])
-    within = low <= means.min() and means.max() <= high
-    if problem.likelihood == "bernoulli":
-        if not within:
-            raise ValueError(f"With Bernoulli rewards, the site 'rewards' must stay within {problem.reward_range}.")
-        return ConjugatePrior(support, low * ones, high * ones, successes=ones, failures=ones)
-    if found.bounds is not None or not within:
-        reach, ends = _UNBOUNDED * means.std(), found.bounds or (-np.inf, np.inf)
-        low = np.where(np.isfinite(ends[0]), ends[0], means.min() - reach)  # type: ignore[assignment]
-        high = np.where(np.isfinite(ends[1]), ends[1], means.max() + reach)  # type: ignore[assignment]
-    return ConjugatePrior(support, low * ones, high * ones)
+    flat = reward_family(problem.likelihood).flat_fields(means, found.bounds, problem)
+    return ConjugatePrior(support, **{name: part * np.ones(means.shape[1:]) for name, part in flat.items()})

@@ -9,10 +9,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
-from numpyro.distributions.transforms import AffineTransform
 
 from bayes_pips.checks import number, require_memory
 from bayes_pips.inference.distributions import SparseDirichlet
+from bayes_pips.inference.families import reward_family
 from bayes_pips.mdp.arrays import as_table, flags, is_sparse, per_transition, sparse_rows
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem, checked_range
@@ -176,7 +176,7 @@ class _Jeffreys(_BuiltIn):
         return 0.5
 
     def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
-        return _beta(0.5, 0.5, low, high) if problem.likelihood == "bernoulli" else dist.Uniform(low, high)
+        return reward_family(problem.likelihood).jeffreys(low, high)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -201,10 +201,9 @@ class _Centred(_Sparse):
 
     def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
         means = self._guessed(problem, self.guess.mean_rewards)
-        if problem.likelihood == "bernoulli":
-            wins = self.strength * np.clip((means - low) / (high - low), 0, 1)
-            return _beta(1 + wins, 1 + self.strength - wins, low, high)
-        return dist.TruncatedNormal(means, self.guess.likelihood_std / self.strength**0.5, low=low, high=high)
+        return reward_family(problem.likelihood).after_visits(
+            means, self.strength, self.guess.likelihood_std, low, high
+        )
 
 
 class _Hierarchical(_BuiltIn):
@@ -219,15 +218,7 @@ class _Hierarchical(_BuiltIn):
     def rewards(self, problem: Problem, low: float, high: float) -> dist.Distribution:
         base = numpyro.sample("base_rewards", dist.Uniform(low, high).expand(problem.available.shape[1:]).to_event(2))
         spread = numpyro.sample("reward_spread", dist.LogNormal(np.log(0.15 * (high - low)), 1.0))
-        if problem.likelihood == "bernoulli":
-            chance, weight = (base - low) / (high - low), ((high - low) / (2 * spread)) ** 2
-            return _beta(1 + weight * chance, 1 + weight * (1 - chance), low, high)
-        return dist.TruncatedNormal(base, spread, low=low, high=high)
-
-
-def _beta(successes: Any, failures: Any, low: float, high: float) -> dist.Distribution:
-    stretch = AffineTransform(low, high - low, domain=dist.constraints.unit_interval)
-    return dist.TransformedDistribution(dist.Beta(successes, failures), stretch)
+        return reward_family(problem.likelihood).around(base, spread, low, high)
 
 
 def _rows(name: str, table: Table, stages: int, problem: Problem) -> Table:

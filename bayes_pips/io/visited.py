@@ -25,6 +25,8 @@ DENSE_VARIABLES = {
     "reward_squares": (CELL, "visited_cells"),
 }
 _TYPES = {"transition_counts": np.int32, "reward_means": float, "reward_squares": float}
+# Marks a dense variable that is made from the lists. Selections keep an encoding, and arithmetic drops it.
+_VIEW = "bayes_pips_view"
 
 Record = Mapping[str, np.ndarray]
 
@@ -65,9 +67,10 @@ def visited_variables(records: Sequence[Sequence[Sequence[Record]]]) -> xr.Datas
 
 
 def is_listed(results: xr.Dataset) -> bool:
-    """Whether the lists still describe the runs. After a mean over seeds or a selection of states they do not."""
+    """Whether the lists still describe the runs: not after a mean, a selection of states or new values."""
     return (
         "visited_cells" in results
+        and all(results[name].encoding.get(_VIEW) for name in DENSE_VARIABLES if name in results)
         and all(dim in results.coords for dim in RUN)
         and np.array_equal([results.sizes.get(dim, 0) for dim in ROW], results.attrs.get("visited_shape", ()))
     )
@@ -113,7 +116,7 @@ def with_dense_views(results: xr.Dataset) -> xr.Dataset:
         values = results[f"visited_{name}"].variable.transpose(..., keys.removesuffix("s"))
         positions = results[keys].variable.set_dims(dict(values.sizes))
         view = _DenseView(name, positions.to_numpy(), values.to_numpy(), tuple(results.sizes[dim] for dim in dims))
-        views[name] = xr.Variable((*values.dims[:-1], *dims), indexing.LazilyIndexedArray(view))
+        views[name] = xr.Variable((*values.dims[:-1], *dims), indexing.LazilyIndexedArray(view), None, {_VIEW: True})
     return results.assign(views)
 
 

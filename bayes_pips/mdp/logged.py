@@ -67,18 +67,24 @@ class LogStatistics(Statistics):
     `receipts()` gives the digests by which a study knows these episodes if it is told them again.
     """
 
-    transitions: Transitions
-    reward_extremes: tuple[float, float]
-    two_valued: bool
-    starts: np.ndarray | None
-    range_declared: bool
-    episodes: int | None
-    notes: tuple[str, ...]
-    reward_bounds: tuple[float, float] | None
-    receipts: Callable[[], Any]
-
-    def __init__(self, problem: Problem, **fields: object) -> None:
-        vars(self).update(fields, problem=problem)
+    def __init__(
+        self,
+        problem: Problem,
+        transitions: Transitions,
+        *,
+        reward_extremes: tuple[float, float] = (0.0, 0.0),
+        two_valued: bool = False,
+        starts: np.ndarray | None = None,
+        range_declared: bool = False,
+        stationary: bool = False,
+        episodes: int | None = None,
+        notes: tuple[str, ...] = (),
+        reward_bounds: tuple[float, float] | None = None,
+        receipts: Callable[[], Any] = dict,
+    ) -> None:
+        self.problem, self.transitions, self.starts, self.stationary = problem, transitions, starts, stationary
+        self.reward_extremes, self.two_valued, self.reward_bounds = reward_extremes, two_valued, reward_bounds
+        self.range_declared, self.episodes, self.notes, self.receipts = range_declared, episodes, notes, receipts
 
     @cached_property
     def _cells(self) -> tuple[np.ndarray, ...]:

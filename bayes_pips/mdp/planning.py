@@ -68,15 +68,23 @@ def expect(structure: Structure, transitions: Array, stage: Array, next_values: 
     return structure.layout.total(at_stage(transitions, stage) * outcome_values(structure, stage, next_values))
 
 
-def backward(structure: Structure, backup: Callable[[Array, Array], tuple[Array, Array]], dtype: Any) -> Values:
-    """Run `backup(stage, next_values) -> (q, v)` from the last stage to the first."""
+def backward(
+    structure: Structure,
+    backup: Callable[[Array, Any], tuple[Any, Any]],
+    dtype: Any = float,
+    *,
+    last: Any = None,
+    unroll: bool = False,
+) -> Values:
+    """Run `backup(stage, next_values) -> (q, v)` from the last stage to the first. `v` may be a pytree like `last`."""
     horizon, states, _ = structure.available.shape
 
-    def step(next_values: Array, stage: Array) -> tuple[Array, Values]:
+    def step(next_values: Any, stage: Array) -> tuple[Any, Values]:
         values = Values(*backup(stage, next_values))
         return values.v, values
 
-    return jax.lax.scan(step, jnp.zeros(states, dtype), jnp.arange(horizon), reverse=True)[1]
+    last = jnp.zeros(states, dtype) if last is None else last
+    return jax.lax.scan(step, last, jnp.arange(horizon), reverse=True, unroll=unroll)[1]
 
 
 def best_value(q: Array, allowed: Array) -> Array:

@@ -23,14 +23,14 @@ from bayes_pips.mdp.planning import (
     reachable,
     start_sources,
 )
-from bayes_pips.precision import in_float64
+from bayes_pips.precision import compiled, in_float64
 
 # Two values tie when they differ by less than this share of the absolute rewards that they are sums of.
 TIE_TOLERANCE = 1e-12
 
-_plan = jax.jit(plan)
-_policy_value = jax.jit(policy_value)
-_reachable = jax.jit(reachable)
+_plan = compiled()(plan)
+_policy_value = compiled()(policy_value)
+_reachable = compiled()(reachable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ def true_model(mdp: MDP) -> tuple[Structure, Parameters]:
     return Structure(*known), Parameters(outcomes.probability, means)
 
 
-@jax.jit
+@compiled()
 def _optimal_actions(structure: Structure, absolute: Parameters, q: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Also each state's expected sum of `absolute` rewards. A penalty that is never paid has no part in either."""
 
@@ -101,7 +101,7 @@ def evaluate(mdp: MDP, policy: ArrayLike) -> float:
     return float(_policy_value(structure, parameters, actions))
 
 
-@jax.jit
+@compiled()
 def _visits(structure: Structure, transitions: jax.Array, weights: jax.Array) -> jax.Array:
     return occupancy(structure, transitions, weights, start_sources(structure))
 

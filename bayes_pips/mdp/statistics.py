@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from bayes_pips.mdp.arrays import as_table
@@ -15,7 +15,16 @@ from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distrib
 from bayes_pips.mdp.sparse import Table, entries, row_sums
 
 
-@dataclass(frozen=True, eq=False)
+class Tally(NamedTuple):
+    """The statistics as compiled code holds them: stage by stage, with the counts in the prior's layout."""
+
+    counts: Float[Array, "stage state action outcome"]
+    visits: Float[Array, "stage state action"]
+    reward_sums: Float[Array, "stage state action"]
+    reward_squares: Float[Array, "stage state action"]
+
+
+@dataclass(eq=False)
 class Statistics:
     """Counts and reward summaries for each cell, with the problem that they come from.
 
@@ -96,7 +105,7 @@ class Statistics:
                 "Give read_episodes the model's horizon, states and actions."
             )
         other = copy(self)
-        vars(other)["problem"] = problem
+        other.problem = problem
         return other
 
     def pooled_reward_std(self) -> float | None:
@@ -109,19 +118,6 @@ class Statistics:
         if freedom == 0 or residual <= 1e-13 * self.reward_squares.sum():
             return None
         return float(np.sqrt(residual / freedom))
-
-    def require_two_valued(self) -> None:
-        """Refuse statistics that show a reward other than the two ends of the range."""
-        (low, high), visits = self.problem.reward_range, self.visits
-        chances = (self.reward_means - low) / (high - low)
-        wrong = (visits > 0) & (np.abs(chances - 0.5) > 0.5 + 1e-9)
-        if self.reward_squares is not None:
-            wrong |= ~np.isclose(self.reward_squares, visits * (chances * high**2 + (1 - chances) * low**2))
-        if wrong.any():
-            raise ValueError(
-                f"The Bernoulli likelihood needs every reward to be {low:g} or {high:g}, the ends of the reward "
-                f"range. Those at {self.problem.labels.first(wrong)} are not."
-            )
 
     def __repr__(self) -> str:
         horizon, states, actions = self.problem.available.shape

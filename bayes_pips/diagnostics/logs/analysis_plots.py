@@ -1,7 +1,6 @@
 """The plots of an analysis."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import colormaps
@@ -12,16 +11,14 @@ from matplotlib.ticker import MaxNLocator
 
 from bayes_pips.diagnostics.figures import label_rows, panels
 from bayes_pips.diagnostics.logs.decisions import PRIOR_ALONE
+from bayes_pips.diagnostics.logs.findings import Findings
 from bayes_pips.io.text import printable
-
-if TYPE_CHECKING:
-    from bayes_pips.diagnostics.logs.analysis import Analysis
 
 SIZE = (14, 4.6)
 _STATES, _CELLS, _ACTIONS, _LETTERS = 15, 10, 9, 24
 
 
-def plot_analysis(analysis: "Analysis", axes: Sequence[Axes] | None) -> list[Axes]:
+def plot_analysis(analysis: Findings, axes: Sequence[Axes] | None) -> list[Axes]:
     axes = panels(3, SIZE, axes, width_ratios=[3, 4, 3])
     for draw, ax in zip((_values, _policy, _next_episodes), axes, strict=True):
         draw(analysis, ax)
@@ -33,7 +30,7 @@ def _short(label: object) -> str:
     return text if len(text) <= _LETTERS else f"{text[: _LETTERS // 2]}…{text[1 - _LETTERS // 2 :]}"
 
 
-def _values(analysis: "Analysis", ax: Axes) -> None:
+def _values(analysis: Findings, ax: Axes) -> None:
     intervals = (analysis.behaviour_interval, analysis.policy_value_interval, analysis.value_interval)
     for row, interval in enumerate(intervals):
         ax.plot(interval(0.9), [row, row], "|-", color="C0", markersize=12)
@@ -44,7 +41,7 @@ def _values(analysis: "Analysis", ax: Axes) -> None:
     ax.set(xlabel="expected return", title="Value: 50% and 90% intervals")
 
 
-def _policy(analysis: "Analysis", ax: Axes) -> None:
+def _policy(analysis: Findings, ax: Axes) -> None:
     """The states that the policy visits most, in the log's order. A decision fades with its doubt."""
     table, problem = analysis.table, analysis.statistics.problem
     state = np.array(list(map({label: at for at, label in enumerate(problem.labels.states)}.get, table["state"])))
@@ -83,7 +80,7 @@ def _policy(analysis: "Analysis", ax: Axes) -> None:
     ax.set(xlabel="stage", ylabel=states, title="Policy: paler where less sure")
 
 
-def _next_episodes(analysis: "Analysis", ax: Axes) -> None:
+def _next_episodes(analysis: Findings, ax: Axes) -> None:
     cells = analysis.next_episodes[:_CELLS]
     ax.set_title("Where to spend the next episodes")
     if not len(cells):

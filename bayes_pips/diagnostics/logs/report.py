@@ -4,18 +4,16 @@ import html
 import math
 import textwrap
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bayes_pips.diagnostics.logs.decisions import PRIOR_ALONE, Experience
+from bayes_pips.diagnostics.logs.findings import Findings
 from bayes_pips.inference.pooled.worlds import PooledPosterior
 from bayes_pips.io.text import printable, without_mathematics
 from bayes_pips.mdp.statistics import Statistics
-
-if TYPE_CHECKING:
-    from bayes_pips.diagnostics.logs.analysis import Analysis
 
 ASSUMPTIONS = (
     "States are Markov: given the stage, state and action, the past says nothing more of what follows.",
@@ -57,7 +55,7 @@ def notes(statistics: Statistics, posterior: PooledPosterior, experience: Experi
     return found
 
 
-def sections(analysis: "Analysis") -> list[Section]:
+def sections(analysis: Findings) -> list[Section]:
     statistics, epsilon = analysis.statistics, f"ε = {analysis.epsilon:g}"
     problem, episodes = statistics.problem, getattr(statistics, "episodes", None)
     size = f"{statistics.visits.sum():,.0f} steps" + (f" in {episodes:,} episodes" if episodes else "")
@@ -103,7 +101,7 @@ def _shown(table: pd.DataFrame, rows: int, what: str) -> list[str]:
     return [f"{rows} of {len(table):,} {what}."] * (len(table) > rows)
 
 
-def _chance(analysis: "Analysis", share: float) -> str:
+def _chance(analysis: Findings, share: float) -> str:
     """No draw in n shows only that a chance is below about 3/n."""
     least = math.ceil(3000 / len(analysis.values)) / 1000
     if share < least or share > 1 - least:
@@ -115,7 +113,7 @@ def _chance(analysis: "Analysis", share: float) -> str:
     return f"{share:.0%}" if 0.02 < share < 0.98 else f"{share:.1%}"
 
 
-def _value_table(analysis: "Analysis") -> pd.DataFrame:
+def _value_table(analysis: Findings) -> pd.DataFrame:
     rows = {
         "recommended": (analysis.value, *analysis.policy_value_interval()),
         "logged behaviour": (analysis.behaviour_value, *analysis.behaviour_interval()),
@@ -132,7 +130,7 @@ def _value_table(analysis: "Analysis") -> pd.DataFrame:
     return pd.DataFrame(spelled, columns=["policy", "estimate", "90% interval"])
 
 
-def _policy_by_state(analysis: "Analysis") -> pd.DataFrame:
+def _policy_by_state(analysis: Findings) -> pd.DataFrame:
     """One row for each state, with its actions by runs of stages. The states that the policy visits most are first."""
     table, rows = analysis.table, []
     for _, own in table.groupby("state", sort=False):
@@ -165,7 +163,7 @@ def _spelled(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({name.replace("_", " "): [spell(name, cell) for cell in table[name]] for name in table})
 
 
-def as_text(analysis: "Analysis") -> str:
+def as_text(analysis: Findings) -> str:
     blocks = []
     for title, sentences, table in sections(analysis):
         lines = [title]
@@ -179,7 +177,7 @@ def as_text(analysis: "Analysis") -> str:
     return "\n\n".join(blocks)
 
 
-def as_html(analysis: "Analysis") -> str:
+def as_html(analysis: Findings) -> str:
     parts = []
     for title, sentences, table in sections(analysis):
         parts += [f"<h4>{title}</h4>", *(f"<p>{html.escape(sentence)}</p>" for sentence in sentences)]
@@ -188,7 +186,7 @@ def as_html(analysis: "Analysis") -> str:
     return without_mathematics("\n".join(parts))
 
 
-def as_data(analysis: "Analysis") -> dict[str, Any]:
+def as_data(analysis: Findings) -> dict[str, Any]:
     problem = analysis.statistics.problem
     figures = (
         "epsilon",

@@ -98,13 +98,13 @@ class Declarations:
         return [{label: index for index, label in enumerate(labels)} for labels in vars(self.labels).values()]
 
     @property
-    def outline(self) -> Problem:
+    def problem(self) -> Problem:
         """The problem in the user's own states, whatever the data show of its ends."""
         return Ending(np.ones((1, 1, 1, 1)), True, False, self.horizon).problem(self)
 
     def table(self, policy: Any) -> pd.DataFrame:
         """The labels of a policy's actions, by state and stage. A state with no action has None."""
-        problem = self.outline
+        problem = self.problem
         states, actions = (pd.Index(labels, dtype=object, tupleize_cols=False) for labels in vars(self.labels).values())
         chosen = np.where(problem.available.any(-1), actions.to_numpy()[problem.policy(policy)], np.array(None))
         return TextFrame(chosen.T, states, dtype=object).rename_axis(index="state", columns="stage")

@@ -1,27 +1,21 @@
 """Playing a study's policies in a live Gymnasium environment, through `reset` and `step` alone."""
 
 import math
-import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bayes_pips.checks import require_memory, whole_number
-from bayes_pips.experiments.certificate import Certificate, check_times
 from bayes_pips.experiments.studies.told import episode_steps
-from bayes_pips.io.files import FilePath
 from bayes_pips.io.gymnasium import make_environment
 from bayes_pips.io.steps import Steps
 from bayes_pips.mdp.problem import Labels
 
-if TYPE_CHECKING:
-    from bayes_pips.experiments.studies.study import Study
-
 # This many truncations at a stage that no episode has passed show a step limit.
-_LIMIT_SIGHTINGS = 30
+_TRUNCATIONS = 30
 
 
 def _is_a(space: Any, name: str) -> bool:
@@ -105,39 +99,6 @@ class Environment:
             if terminated or truncated:
                 break
         self._ends[length := len(actions), bool(truncated and not terminated)] += 1
-        if self._ends[length, True] >= _LIMIT_SIGHTINGS and max(self._ends)[0] == length:
+        if self._ends[length, True] >= _TRUNCATIONS and max(self._ends)[0] == length:
             self._require_steps(length)
         return episode_steps(self._study_labels, self._horizon, path, actions, rewards, (terminated, truncated))
-
-
-def explore(
-    study: "Study",
-    world: Environment,
-    episodes: int,
-    advance: Callable[[int], Any],
-    path: FilePath | None = None,
-    save_every: float = math.inf,
-) -> Certificate:
-    """Play at most so many more episodes, with `identify`'s schedule of checks. A contradicted σ ends it too."""
-    study._require_certifiable()
-    world.use(Labels(study.states, study.actions))
-    limit, saved_at = study.episodes + episodes, time.monotonic()
-    # Seeding by the episodes so far keeps a resumed study from replaying its own random numbers.
-    seed: int | None = int(np.random.default_rng([study.seed, study.episodes]).integers(2**31))
-    if path is not None:
-        study.save(path)
-    try:
-        for goal in (at for at in check_times(limit) if at >= study.episodes):
-            while study.episodes < goal:
-                study._absorb(world.play(study.ask(), seed))
-                seed = None
-                advance(1)
-                if path is not None and time.monotonic() - saved_at >= save_every:
-                    study.save(path)
-                    saved_at = time.monotonic()
-            if (certificate := study._check(last=goal == limit)) or study._standing.contradiction:
-                break
-        return certificate
-    finally:
-        if path is not None:
-            study.save(path)

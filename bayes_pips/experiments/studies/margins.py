@@ -8,9 +8,10 @@ import numpy as np
 from scipy.special import chdtri, lambertw
 
 from bayes_pips.inference.conjugate import ConjugatePrior
-from bayes_pips.inference.knowledge import Knowledge, Tally
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.logged import Transitions, pooled
 from bayes_pips.mdp.planning import pool_stages
+from bayes_pips.mdp.statistics import Tally
 
 # A cell's variance is shrunk toward the pooled one by this many observations.
 _SHRINKAGE = 4

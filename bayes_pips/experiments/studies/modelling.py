@@ -47,5 +47,5 @@ def study_model(problem: Problem, declared: Declarations, agent: Agent, chosen: 
 
 def _is_flat(model: Model) -> bool:
     cells, (low, high) = model.cells, model.problem.reward_range
-    uniform = model.method == "conjugate" and cells.reward_precision is None
+    uniform = model.is_data and cells.reward_precision is None
     return uniform and bool((cells.reward_low == low).all() and (cells.reward_high == high).all())

@@ -12,10 +12,11 @@ from jaxtyping import Array, Float
 from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.experiments.loop import Keys, begin_episode
 from bayes_pips.experiments.studies.margins import checked_against_spread
-from bayes_pips.inference.knowledge import Knowledge, Tally
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.io.steps import UNKNOWN
 from bayes_pips.mdp.logged import Transitions
 from bayes_pips.mdp.rollout import Episode
+from bayes_pips.mdp.statistics import Tally
 from bayes_pips.precision import compiled
 
 # Episodes go in this many at a time, so that a table of any length needs no new compilation.

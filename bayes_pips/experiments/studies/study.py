@@ -1,6 +1,8 @@
 """`Study`, the ask-and-tell interface."""
 
+import math
 import threading
+import time
 import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
@@ -15,13 +17,13 @@ from bayes_pips.agents.base import Agent
 from bayes_pips.agents.stopping import StoppingRule
 from bayes_pips.checks import number, require_memory, whole_number
 from bayes_pips.experiments.arguments import MAX_EPISODES
-from bayes_pips.experiments.certificate import Certificate, Certifier, withheld
+from bayes_pips.experiments.certificate import Certificate, Certifier, check_times, withheld
 from bayes_pips.experiments.loop import keys_of
 from bayes_pips.experiments.studies import live
+from bayes_pips.experiments.studies.assumptions import log_statistics
 from bayes_pips.experiments.studies.declarations import Declarations, take_declarations
-from bayes_pips.experiments.studies.ledger import Ledger
-from bayes_pips.experiments.studies.premises import log_statistics
-from bayes_pips.experiments.studies.standing import UNBOUNDED, Standing, one_agent
+from bayes_pips.experiments.studies.observations import Observations
+from bayes_pips.experiments.studies.state import UNBOUNDED, StudyState, one_agent
 from bayes_pips.experiments.studies.study_files import History, SavedStudy, write_study
 from bayes_pips.experiments.studies.told import LAYOUT, read_told
 from bayes_pips.io.episodes import read_episodes
@@ -31,7 +33,7 @@ from bayes_pips.io.receipts import Content
 from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import EarlyEnd, Steps, log_schema
 from bayes_pips.mdp.logged import LogStatistics
-from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.problem import Labels, Problem
 from bayes_pips.parallel import progress_bar
 from bayes_pips.precision import in_float64
 
@@ -92,7 +94,7 @@ class Study:
     @in_float64
     def _begin(
         self,
-        standing_of: Callable[[Agent], Standing],
+        state_of: Callable[[Agent], StudyState],
         *,
         agent: Agent | None = None,
         delta: float = 0.05,
@@ -101,11 +103,11 @@ class Study:
         stopping: StoppingRule | None = None,
     ) -> Self:
         aimed = one_agent(agent).aimed_at(number("delta", delta, positive=True), number("epsilon", epsilon))
-        self.seed, self._keys, self._standing = whole_number("seed", seed, 0), keys_of(seed), standing_of(aimed)
-        self.certifier = Certifier(aimed, self._standing.premises.model, delta, epsilon, stopping, MAX_EPISODES)
+        self.seed, self._keys, self._state = whole_number("seed", seed, 0), keys_of(seed), state_of(aimed)
+        self.certifier = Certifier(aimed, self._state.assumptions.model, delta, epsilon, stopping, MAX_EPISODES)
         self._stopping, self._history = stopping, History()
         self._warned: set[str] = set()
-        self._checked: tuple[Standing, Certificate] | None = None
+        self._checked: tuple[StudyState, Certificate] | None = None
         return self
 
     @classmethod
@@ -129,19 +131,19 @@ class Study:
             reading = {name: options.pop(name) for name in _READING if name in options}
             read = read_episodes(log, early_end=options.get("early_end"), **reading)
         declared = Declarations.of_log(read)
-        ledger = Ledger.of_log(read, declared.cells[1])
+        observations = Observations.of_log(read, declared.cells[1])
         declared = declared.revised(**take_declarations(options))
         if read.stationary and declared.initial is None and declared.horizon > 1:
             raise ValueError("A log without episodes or steps does not show where episodes start. Pass initial=.")
 
-        def standing_of(agent: Agent) -> Standing:
+        def state_of(agent: Agent) -> StudyState:
             own_model = agent.prior is not None or agent.likelihood != "gaussian"
             if own_model and shared_stages is not None:
                 raise ValueError("shared_stages is for the log's own model. Give it to the agent's prior instead.")
             choice = None if own_model else {"shared_stages": shared_stages}
-            return Standing.afresh(agent, declared, ledger, choice, read.stationary)
+            return StudyState.afresh(agent, declared, observations, choice, read.stationary)
 
-        study = cls.__new__(cls)._begin(standing_of, **options)
+        study = cls.__new__(cls)._begin(state_of, **options)
         study._history.receipts.add(read.receipts())
         return study
 
@@ -165,19 +167,19 @@ class Study:
     @property
     def episodes(self) -> int:
         """How many have been told."""
-        return self._standing.ledger.episodes
+        return self._state.observations.episodes
 
     @property
     def statistics(self) -> LogStatistics:
         """All that has been told, for `analyze` or `posterior`."""
         with _CHANGING:
-            statistics = log_statistics(self._declared, self._standing.ledger, self._standing.stationary)
+            statistics = log_statistics(self._declared, self._state.observations, self._state.stationary)
             statistics.receipts = self._history.receipts.copy().copy
         return statistics
 
     @property
     def _declared(self) -> Declarations:
-        return self._standing.premises.declared
+        return self._state.assumptions.declared
 
     @in_float64
     def ask(self, count: int | None = None) -> Int[np.ndarray, "*count stage state"]:
@@ -187,7 +189,7 @@ class Study:
             require_memory(size + 500 * count, f"{count:,} policies", "Ask for fewer at a time.")
         with _CHANGING:
             asked = max(self._history.asked, self.episodes)
-            policies, self._standing = self._standing.proposals(self._keys, asked + 1, count or 1)
+            policies, self._state = self._state.proposals(self._keys, asked + 1, count or 1)
             self._history.asked = asked + len(policies)
         return policies[0] if count is None else policies
 
@@ -209,11 +211,11 @@ class Study:
 
     @in_float64
     def _absorb(self, steps: Steps, unexplained: Collection[int] = ()) -> None:
-        before = self._standing
-        after = before.told(steps, before.ledger.adding(steps, unexplained))
-        if after.premises.chosen is not before.premises.chosen:
+        before = self._state
+        after = before.told(steps, before.observations.adding(steps, unexplained))
+        if after.assumptions.chosen is not before.assumptions.chosen:
             warnings.warn("These episodes contradict the log's model, so it was chosen anew.", stacklevel=4)
-        self._standing = after
+        self._state = after
 
     def _warn_once(self, message: str, topic: str) -> None:
         if topic not in self._warned:
@@ -224,12 +226,12 @@ class Study:
     def declare(self, **declarations: Any) -> None:
         """Change some of `Study`'s keywords from `reward_bounds` on, or add `states` or `actions`. The data stay."""
         with _CHANGING:
-            self._standing = self._standing.restarted(self._declared.revised(**declarations), self._standing.ledger)
+            self._state = self._state.restarted(self._declared.revised(**declarations), self._state.observations)
 
     @in_float64
     def recommend(self) -> Int[np.ndarray, "stage state"]:
         """The best policy so far. If `should_stop()`, it is the certified one."""
-        own, empirical = self._standing.answers()
+        own, empirical = self._state.answers()
         # The rule may certify the empirical best where an agent still clings to an earlier answer.
         if self.certifier.epsilon and (own != empirical).any() and self.certificate():
             return self.certificate().policy.copy()
@@ -237,14 +239,14 @@ class Study:
 
     def certificate(self) -> Certificate:
         """The stopping rule's verdict on the data so far, with a `statement` of what is claimed and assumed."""
-        standing, checked = self._standing, self._checked
-        if checked is None or checked[0] is not standing:
-            checked = self._checked = standing, self._check(last=True)
+        study_state, checked = self._state, self._checked
+        if checked is None or checked[0] is not study_state:
+            checked = self._checked = study_state, self._check(last=True)
         return checked[1]
 
     @in_float64
     def _check(self, last: bool) -> Certificate:
-        return self._standing.certificate(self.certifier.delta, self.certifier.epsilon, self._stopping, self.seed, last)
+        return self._state.certificate(self.certifier.delta, self.certifier.epsilon, self._stopping, self.seed, last)
 
     def should_stop(self) -> bool:
         """Whether `recommend()` is certified. It may be called after every episode.
@@ -252,12 +254,12 @@ class Study:
         It raises if the declarations allow no certificate, and warns if the data contradict `reward_std`.
         """
         self._require_certifiable()
-        if contradiction := self._standing.contradiction:
+        if contradiction := self._state.contradiction:
             self._warn_once(f"Nothing can be certified, as {contradiction}.", f"std {self._declared.reward_std}")
         return bool(self.certificate().stopped)
 
     def _require_certifiable(self) -> None:
-        if not self._standing.premises.bounds_tails:
+        if not self._state.assumptions.bounds_tails:
             raise ValueError(
                 f"Nothing can be certified, as {UNBOUNDED}. Study.declare adds either, and keeps the data."
             )
@@ -283,10 +285,42 @@ class Study:
         limit, save_every = whole_number("max_episodes", max_episodes), number("save_every", save_every)
         try:
             with progress_bar(None, "episodes", progress) as bar:
-                return live.explore(self, world, limit, bar.update, path, save_every)
+                return self._explore(world, limit, bar.update, path, save_every)
         except KeyboardInterrupt:
             warnings.warn(f"Interrupted. The study keeps its {self.episodes:,} episodes.", stacklevel=2)
             return withheld(self.recommend(), self.episodes, "the run was interrupted")
+
+    def _explore(
+        self,
+        world: live.Environment,
+        episodes: int,
+        advance: Callable[[int], Any],
+        path: FilePath | None = None,
+        save_every: float = math.inf,
+    ) -> Certificate:
+        """Play at most so many more episodes, with `identify`'s schedule of checks. A contradicted σ ends it too."""
+        self._require_certifiable()
+        world.use(Labels(self.states, self.actions))
+        limit, saved_at = self.episodes + episodes, time.monotonic()
+        # Seeding by the episodes so far keeps a resumed study from replaying its own random numbers.
+        seed: int | None = int(np.random.default_rng([self.seed, self.episodes]).integers(2**31))
+        if path is not None:
+            self.save(path)
+        try:
+            for goal in (at for at in check_times(limit) if at >= self.episodes):
+                while self.episodes < goal:
+                    self._absorb(world.play(self.ask(), seed))
+                    seed = None
+                    advance(1)
+                    if path is not None and time.monotonic() - saved_at >= save_every:
+                        self.save(path)
+                        saved_at = time.monotonic()
+                if (certificate := self._check(last=goal == limit)) or self._state.contradiction:
+                    break
+            return certificate
+        finally:
+            if path is not None:
+                self.save(path)
 
     @in_float64
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
@@ -297,8 +331,8 @@ class Study:
         options = {"delta": self.certifier.delta, "epsilon": self.certifier.epsilon, "seed": self.seed}
         with _CHANGING:
             # The study goes on from the very sums that the file holds.
-            self._standing = replace(self._standing, ledger=self._standing.ledger.compact())
-            write_study(path, self._standing, options | {"stopping": self._stopping}, self._history, overwrite)
+            self._state = replace(self._state, observations=self._state.observations.compact())
+            write_study(path, self._state, options | {"stopping": self._stopping}, self._history, overwrite)
 
     @classmethod
     def load(cls, path: FilePath, *, agent: Agent | None = None, stopping: StoppingRule | None = None) -> Self:
@@ -307,7 +341,7 @@ class Study:
         Another agent than the saved one starts afresh, with all the data.
         """
         saved = SavedStudy(path)
-        study = cls.__new__(cls)._begin(saved.standing, **saved.options(agent=agent, stopping=stopping))
+        study = cls.__new__(cls)._begin(saved.study_state, **saved.options(agent=agent, stopping=stopping))
         study._history = saved.history
         return study
 
@@ -316,5 +350,5 @@ class Study:
         return f"Study({sizes}, episodes={self.episodes})"
 
 
-def _without_data(declared: Declarations) -> Callable[[Agent], Standing]:
-    return lambda agent: Standing.afresh(agent, declared, Ledger(np.zeros(declared.cells[1])))
+def _without_data(declared: Declarations) -> Callable[[Agent], StudyState]:
+    return lambda agent: StudyState.afresh(agent, declared, Observations(np.zeros(declared.cells[1])))

@@ -13,9 +13,9 @@ from bayes_pips.experiments.migrations import read_current
 from bayes_pips.experiments.recipes import code_in, differences, rebuilt, recipe
 from bayes_pips.experiments.schema import STATES
 from bayes_pips.experiments.snapshots import restored, snapshot
-from bayes_pips.experiments.studies.ledger import Ledger
-from bayes_pips.experiments.studies.premises import Premises
-from bayes_pips.experiments.studies.standing import Standing
+from bayes_pips.experiments.studies.assumptions import Assumptions
+from bayes_pips.experiments.studies.observations import Observations
+from bayes_pips.experiments.studies.state import StudyState
 from bayes_pips.io.archives import Arrays, from_group, into_group, write_archive
 from bayes_pips.io.files import FilePath, locked, require_writable
 from bayes_pips.io.receipts import Receipt, Receipts
@@ -35,27 +35,29 @@ class History:
     saves: set[int] = field(default_factory=set)
 
 
-def write_study(path: FilePath, standing: Standing, options: dict[str, Any], history: History, overwrite: bool) -> None:
-    premises, tables, receipts = standing.premises, Arrays(), history.receipts
-    history.saves.add(standing.ledger.digest())
-    objects = options | {"agent": standing.agent, "declared": premises.declared, "chosen": premises.chosen}
+def write_study(
+    path: FilePath, study_state: StudyState, options: dict[str, Any], history: History, overwrite: bool
+) -> None:
+    assumptions, tables, receipts = study_state.assumptions, Arrays(), history.receipts
+    history.saves.add(study_state.observations.digest())
+    objects = options | {"agent": study_state.agent, "declared": assumptions.declared, "chosen": assumptions.chosen}
     header = {name: recipe(value, tables) for name, value in objects.items()} | {
-        "prior": recipe(premises.model.cells),
-        "blocks": premises.model.blocks,
+        "prior": recipe(assumptions.model.cells),
+        "blocks": assumptions.model.blocks,
         "asked": history.asked,
-        "choice": standing.choice,
-        "stationary": standing.stationary,
-        "reviewed": standing.reviewed,
+        "choice": study_state.choice,
+        "stationary": study_state.stationary,
+        "reviewed": study_state.reviewed,
     }
     data = {
         stored: np.array(getattr(part, name))
-        for part in (standing.ledger, standing.ledger.transitions)
+        for part in (study_state.observations, study_state.observations.transitions)
         for name, stored in STATES[type(part)].items()
     }
     arrays = (
         into_group("settings", tables)
         | into_group("data", data)
-        | into_group("state", snapshot(*standing.current, premises.blank))
+        | into_group("state", snapshot(*study_state.current, assumptions.blank))
         | {
             "receipts": np.array([(name, *receipt) for name, receipt in receipts.episodes.items()], np.int64),
             "tables": np.array(list(receipts.tables.items()), np.int64),
@@ -77,13 +79,13 @@ def _require_held(path: FilePath, history: History) -> None:
         saved = SavedStudy(path)
     except ValueError as error:
         raise FileExistsError(f"{error} It is left as it is. {remedy}") from error
-    if saved.ledger.digest() in history.saves:
+    if saved.observations.digest() in history.saves:
         return
     own, named = history.receipts.episodes, saved.history.receipts.episodes
     held = sum(name in own and own[name].content == receipt.content for name, receipt in named.items())
-    if held < saved.ledger.episodes:
+    if held < saved.observations.episodes:
         raise FileExistsError(
-            f"{path} holds {saved.ledger.episodes:,} episodes, and this study has not been told them all. "
+            f"{path} holds {saved.observations.episodes:,} episodes, and this study has not been told them all. "
             f"To go on from them, use Study.load. {remedy}"
         )
 
@@ -93,10 +95,10 @@ class SavedStudy:
         self._path, (self._header, self._arrays) = path, read_current(path, _KIND)
         summary, transitions = (
             {name: self._arrays[f"data/{stored}"] for name, stored in STATES[kind].items()}
-            for kind in (Ledger, Transitions)
+            for kind in (Observations, Transitions)
         )
         values, unexplained = (tuple(summary[name].tolist()) for name in ("values", "unexplained"))
-        self.ledger = Ledger(
+        self.observations = Observations(
             summary["starts"], int(summary["episodes"]), values, unexplained, Transitions(**transitions)
         )
 
@@ -104,7 +106,7 @@ class SavedStudy:
     def history(self) -> History:
         named, tables, saves = (self._arrays[name].tolist() for name in ("receipts", "tables", "saves"))
         receipts = Receipts({name: Receipt(*receipt) for name, *receipt in named}, dict(tables))
-        return History(self._header["asked"], receipts, {*saves, self.ledger.digest()})
+        return History(self._header["asked"], receipts, {*saves, self.observations.digest()})
 
     def _object(self, name: str) -> Any:
         if code := code_in(self._header[name]):
@@ -118,24 +120,26 @@ class SavedStudy:
         names = ("agent", "stopping", "delta", "epsilon", "seed")
         return {name: given.get(name) or self._object(name) for name in names}
 
-    def standing(self, agent: Agent) -> Standing:
-        header, declared, ledger = self._header, self._object("declared"), self.ledger
+    def study_state(self, agent: Agent) -> StudyState:
+        header, declared, observations = self._header, self._object("declared"), self.observations
         how = (header["choice"] if agent.prior is None else None, header["stationary"])
         version = header["format_version"]
         changes = differences(header["agent"], recipe(agent, version=version), "agent")
         if not changes:
-            premises = Premises.of(declared, ledger, agent, self._object("chosen"), header["blocks"])
+            assumptions = Assumptions.of(declared, observations, agent, self._object("chosen"), header["blocks"])
             # The package's own priors are saved whole, and their tables may round otherwise on another processor.
             if code_in(header["agent"]):
-                changes = differences(header["prior"], recipe(premises.model.cells, version=version), "prior")
+                changes = differences(header["prior"], recipe(assumptions.model.cells, version=version), "prior")
         if not changes:
             try:
-                held = restored(from_group("state", self._arrays), first_state(agent, premises.blank), premises.blank)
-                return Standing(agent, *how, ledger, premises, *held, header["reviewed"])
+                held = restored(
+                    from_group("state", self._arrays), first_state(agent, assumptions.blank), assumptions.blank
+                )
+                return StudyState(agent, *how, observations, assumptions, *held, header["reviewed"])
             except ValueError:
                 changes = ["its state has another layout"]
         warnings.warn(
             f"The agent is not the one that was saved: {'; '.join(changes)}. It starts afresh, with all the data.",
             stacklevel=5,
         )
-        return Standing.afresh(agent, declared, ledger, *how)
+        return StudyState.afresh(agent, declared, observations, *how)

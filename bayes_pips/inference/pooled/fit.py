@@ -8,7 +8,7 @@ import numpy as np
 
 from bayes_pips.checks import number
 from bayes_pips.inference.pooled.data import LogData, log_data
-from bayes_pips.inference.pooled.means import Sighting, cautious_variances, fit_variances, moderated, upward
+from bayes_pips.inference.pooled.means import GroupMean, cautious_variances, fit_variances, moderated, upward
 from bayes_pips.inference.pooled.nest import ACTION, RELATED, SEPARATE, SHARED, STAGE, STATE, Tree, nested
 from bayes_pips.inference.pooled.rows import NestedRows
 from bayes_pips.mdp.logged import pooled
@@ -55,9 +55,9 @@ class Layout:
         """The variance of a reward in each unit, and in one without data."""
         return _noise(self.data, self.scatter, np.maximum(self.visits - 1, 0))
 
-    def sighting(self, sample: Sample) -> Sighting:
+    def group_mean(self, sample: Sample) -> GroupMean:
         count, total = (np.bincount(self.unit, part) for part in sample)
-        return Sighting(total / np.where(count > 0, count, 1), count / self.noise[0])
+        return GroupMean(total / np.where(count > 0, count, 1), count / self.noise[0])
 
 
 def _noise(data: LogData, scatter: np.ndarray, freedom: np.ndarray) -> tuple[np.ndarray, float]:
@@ -156,7 +156,7 @@ def _variances(layout: Layout) -> tuple[float, ...]:
     if data.constant:
         # Equal rewards would pool completely, and yet they say nothing of an action that was never tried.
         return tuple(float(axis == ACTION) for axis in layout.tree)
-    return cautious_variances(layout.parents, layout.sighting(layout.sample), layout.scatter == 0)
+    return cautious_variances(layout.parents, layout.group_mean(layout.sample), layout.scatter == 0)
 
 
 def _reward_evidence(data: LogData, tree: Tree) -> float:
@@ -169,7 +169,7 @@ def _reward_evidence(data: LogData, tree: Tree) -> float:
     kind = np.empty(len(count), int)
     kind[unit] = nested([steps[STATE], steps[ACTION], *extra], items)[1]
     noise = _noise(data, np.bincount(kind, scatter), np.bincount(kind, np.maximum(count - 1, 0)))[0]
-    parents, seen, evidence = [level.parent for level in levels[1:]], Sighting(means, count / noise[kind]), 0.0
+    parents, seen, evidence = [level.parent for level in levels[1:]], GroupMean(means, count / noise[kind]), 0.0
     if STAGE not in tree:
         seen, evidence = upward(parents.pop(), seen, 0.0)
     return evidence + fit_variances(parents, seen, cautious=False).evidence

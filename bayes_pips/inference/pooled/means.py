@@ -15,26 +15,26 @@ _TAILS = 3
 Variance = float | np.ndarray
 
 
-class Sighting(NamedTuple):
+class GroupMean(NamedTuple):
     """What the data below each group say of its mean. A group without any has precision 0."""
 
     mean: np.ndarray
     precision: np.ndarray
 
 
-def upward(parent: np.ndarray, seen: Sighting, variance: Variance) -> tuple[Sighting, float]:
+def upward(parent: np.ndarray, seen: GroupMean, variance: Variance) -> tuple[GroupMean, float]:
     """What a level says of the level above, and its share of the log evidence, less a constant."""
     weight = seen.precision / (1 + variance * seen.precision)
     total = np.bincount(parent, weight)
     mean = np.bincount(parent, weight * seen.mean) / np.where(total > 0, total, 1)
     misfit = weight @ (seen.mean - mean[parent]) ** 2
-    return Sighting(mean, total), (np.log(weight[weight > 0]).sum() - np.log(total[total > 0]).sum() - misfit) / 2
+    return GroupMean(mean, total), (np.log(weight[weight > 0]).sum() - np.log(total[total > 0]).sum() - misfit) / 2
 
 
-def sightings(
-    parents: Sequence[np.ndarray], seen: Sighting, variances: Sequence[Variance]
-) -> tuple[list[Sighting], float]:
-    """Each level's sighting, from the root down, and the log evidence. The root's own prior is N(0, 1)."""
+def group_means(
+    parents: Sequence[np.ndarray], seen: GroupMean, variances: Sequence[Variance]
+) -> tuple[list[GroupMean], float]:
+    """Each level's group means, from the root down, and the log evidence. The root's own prior is N(0, 1)."""
     found, evidence = [seen], 0.0
     for parent, variance in zip(parents[::-1], variances[::-1], strict=True):
         above, share = upward(parent, found[0], variance)
@@ -44,14 +44,14 @@ def sightings(
     return found, evidence - (np.log(spread) + found[0].mean[0] ** 2 / spread) / 2
 
 
-def widened(parents: Sequence[np.ndarray], seen: Sighting, variances: Sequence[float]) -> list[np.ndarray]:
+def widened(parents: Sequence[np.ndarray], seen: GroupMean, variances: Sequence[float]) -> list[np.ndarray]:
     """Each group's own variance around its parent, which is greater where it clearly stands apart.
 
     One rewarding cell among many that pay nothing would otherwise be pulled down to them. This is EM for a t prior.
     """
     own = [np.full(len(parent), variance) for parent, variance in zip(parents, variances, strict=True)]
     for _ in range(8):
-        found = sightings(parents, seen, own)[0]
+        found = group_means(parents, seen, own)[0]
         above = found[0].mean
         for depth, (parent, (mean, precision)) in enumerate(zip(parents, found[1:], strict=True)):
             kept = 1 / (1 + own[depth] * precision)
@@ -65,16 +65,16 @@ def as_variances(powers: Sequence[int]) -> tuple[float, ...]:
     return tuple(2.0**power * (power > _POWERS[0]) for power in powers)
 
 
-def fit_variances(parents: Sequence[np.ndarray], seen: Sighting, *, cautious: bool) -> Search:
+def fit_variances(parents: Sequence[np.ndarray], seen: GroupMean, *, cautious: bool) -> Search:
     return search(
-        lambda powers: sightings(parents, seen, as_variances(powers))[1],
+        lambda powers: group_means(parents, seen, as_variances(powers))[1],
         [-8] * len(parents),
         _POWERS,
         _POWERS[1] if cautious else None,
     )
 
 
-def cautious_variances(parents: Sequence[np.ndarray], seen: Sighting, steady: np.ndarray) -> tuple[float, ...]:
+def cautious_variances(parents: Sequence[np.ndarray], seen: GroupMean, steady: np.ndarray) -> tuple[float, ...]:
     """The variances to use, given which units' rewards never varied.
 
     Cells that all pay one fixed amount, such as 0 before the last stage, would suggest that no action matters anywhere.

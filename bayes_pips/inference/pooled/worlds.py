@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from bayes_pips.inference.pooled.fit import PooledModel, Sample
-from bayes_pips.inference.pooled.means import Sighting, sightings, widened
+from bayes_pips.inference.pooled.means import GroupMean, group_means, widened
 from bayes_pips.inference.pooled.nest import STAGE
 
 _ATOMS = 4
@@ -33,7 +33,7 @@ class Layer(NamedTuple):
     count: np.ndarray  # type: ignore[assignment]
     concentration: float
     variance: np.ndarray
-    seen: Sighting
+    seen: GroupMean
 
     @property
     def atoms(self) -> int:
@@ -47,9 +47,9 @@ class PooledPosterior:
         self.model, self.data, layout = model, model.data, model.layout
         sample, self.drawn_stages = sample or layout.sample, model.data.problem.horizon
         self.counts, self.tables = layout.rows.tables(sample.count * layout.real, model.concentrations)
-        sighting = layout.sighting(sample)
-        self.variances = widened(layout.parents, sighting, model.variances)
-        self.seen = sightings(layout.parents, sighting, self.variances)[0]
+        group_mean = layout.group_mean(sample)
+        self.variances = widened(layout.parents, group_mean, model.variances)
+        self.seen = group_means(layout.parents, group_mean, self.variances)[0]
         self.from_parent = layout.rows.means(self.counts[:-1], model.concentrations)[-1][layout.rows.entries[-1].parent]
         self.layers = [self._layers(depth) for depth in range(len(layout.levels))]
 
@@ -80,7 +80,7 @@ class PooledPosterior:
                 counts[entry],
                 weight,
                 variance[at],
-                Sighting(*seen[:, at]),
+                GroupMean(*seen[:, at]),
             )
             for at, entry in enumerate(np.split(order, np.searchsorted(stage[group][order], np.arange(1, stages))))
         ]
@@ -197,7 +197,7 @@ def _matrix(weights: np.ndarray, columns: np.ndarray, starts: np.ndarray, width:
 
 
 def _around(
-    above: np.ndarray, seen: Sighting, variance: np.ndarray, generator: np.random.Generator | None
+    above: np.ndarray, seen: GroupMean, variance: np.ndarray, generator: np.random.Generator | None
 ) -> np.ndarray:
     """A mean reward given its parent's."""
     kept = 1 / (1 + variance * seen.precision)
@@ -218,7 +218,7 @@ class Stage:
         rewards = rows.reward + (rows.expect(payoffs.reshape(-1, 1))[:, 0] if data.by_outcome else data.payoffs[0])
         if data.by_transition:
             cells, variance = rows.reward[rows.row].reshape(batch, -1), posterior.model.variances[-1]
-            seen = Sighting(*(part[layer.entry] for part in posterior.seen[-1]))
+            seen = GroupMean(*(part[layer.entry] for part in posterior.seen[-1]))
             weights = rows.own.data + rows.rest[rows.row] * np.tile(posterior.from_parent[layer.entry], batch)
             excess = weights * (_around(cells, seen, posterior.variances[-1][layer.entry], generator) - cells).ravel()
             rewards += np.bincount(rows.row, excess, len(rewards))

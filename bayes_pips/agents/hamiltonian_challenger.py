@@ -8,24 +8,24 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.agents.challengers import Challenger, Tries
 from bayes_pips.alternative.event import Event
-from bayes_pips.inference.hamiltonian import Walker
+from bayes_pips.inference.hamiltonian import ChainState
 from bayes_pips.mdp.planning import Parameters
 
 _MAX_PUSHES = 24
 
 
-class WalkingChallenger(Challenger):
+class HamiltonianChallenger(Challenger):
     """A Hamiltonian chain on the inflated posterior that bounces off the edge of Alt, one trajectory an episode.
 
     When the answer changes and leaves it outside, it is pushed back along the margin's gradient.
     """
 
-    def init(self, knowledge: Any, event: Event) -> Walker:
-        return knowledge.walker
+    def init(self, knowledge: Any, event: Event) -> ChainState:
+        return knowledge.chain_state
 
     def draw(
-        self, state: Walker, knowledge: Any, eta: Array, event: Event, episode: Array, key: PRNGKeyArray
-    ) -> tuple[Parameters, Walker, Tries]:
+        self, state: ChainState, knowledge: Any, eta: Array, event: Event, episode: Array, key: PRNGKeyArray
+    ) -> tuple[Parameters, ChainState, Tries]:
         target = knowledge.target
 
         def push(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -40,7 +40,9 @@ class WalkingChallenger(Challenger):
         start: Any = (state.position, False, 0)
         position, inside, _ = jax.lax.while_loop(lambda carry: ~carry[1] & (carry[2] < _MAX_PUSHES), push, start)
         # Where there is no gradient to follow, the unconstrained chain's draws give other places to try.
-        walker = jax.lax.cond(
-            inside, lambda: state._replace(position=position).moved(key, target, eta, event), lambda: knowledge.walker
+        chain_state = jax.lax.cond(
+            inside,
+            lambda: state._replace(position=position).moved(key, target, eta, event),
+            lambda: knowledge.chain_state,
         )
-        return target.parameters(walker.position), walker, Tries(jnp.ones(()), 1.0 - inside)
+        return target.parameters(chain_state.position), chain_state, Tries(jnp.ones(()), 1.0 - inside)

@@ -1,4 +1,4 @@
-"""Where a study stands. A value of this class never changes, so a step that fails leaves nothing half done."""
+"""The state of a study. A value of this class never changes, so a step that fails leaves nothing half done."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,11 +13,11 @@ from bayes_pips.agents.stopping import StoppingRule
 from bayes_pips.experiments.arguments import MAX_EPISODES
 from bayes_pips.experiments.certificate import Certificate, Certifier, withheld
 from bayes_pips.experiments.loop import Keys, first_state
+from bayes_pips.experiments.studies.assumptions import Assumptions, log_statistics
 from bayes_pips.experiments.studies.declarations import Declarations
-from bayes_pips.experiments.studies.ledger import Ledger, as_transitions
 from bayes_pips.experiments.studies.margins import checked_against_spread, seen_correlation, start_bounds
 from bayes_pips.experiments.studies.modelling import choose_for_study
-from bayes_pips.experiments.studies.premises import Premises, log_statistics
+from bayes_pips.experiments.studies.observations import Observations, as_transitions
 from bayes_pips.experiments.studies.stepping import Batch, answers, batches, learn, propose
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.io.steps import UNKNOWN, Steps
@@ -44,7 +44,7 @@ def one_agent(agent: Agent | None) -> Agent:
 
 
 @dataclass(frozen=True, eq=False)
-class Standing:
+class StudyState:
     """`choice` holds the keywords of `choose_model` if the data choose the model. `stationary` is a log's.
 
     The agent's σ and start distribution were last estimated after `reviewed` episodes.
@@ -53,8 +53,8 @@ class Standing:
     agent: Agent
     choice: dict[str, Any] | None
     stationary: bool
-    ledger: Ledger
-    premises: Premises
+    observations: Observations
+    assumptions: Assumptions
     state: Any
     knowledge: Knowledge
     reviewed: int
@@ -73,63 +73,65 @@ class Standing:
         cls,
         agent: Agent,
         declared: Declarations,
-        ledger: Ledger,
+        observations: Observations,
         choice: dict[str, Any] | None = None,
         stationary: bool = False,
-    ) -> "Standing":
+    ) -> "StudyState":
         """A new agent that is given all the data."""
-        chosen, ledger = (
+        chosen, observations = (
             None,
-            replace(ledger, starts=np.pad(ledger.starts, (0, declared.cells[1] - len(ledger.starts)))),
+            replace(
+                observations, starts=np.pad(observations.starts, (0, declared.cells[1] - len(observations.starts)))
+            ),
         )
-        require_within(declared.reward_bounds, np.array(ledger.values))
+        require_within(declared.reward_bounds, np.array(observations.values))
         if choice is not None:
-            chosen = choose_for_study(log_statistics(declared, ledger, stationary), declared, **choice)
-        premises = Premises.of(declared, ledger, agent, chosen)
-        if stationary and not (premises.shared or declared.horizon == 1):
+            chosen = choose_for_study(log_statistics(declared, observations, stationary), declared, **choice)
+        assumptions = Assumptions.of(declared, observations, agent, chosen)
+        if stationary and not (assumptions.shared or declared.horizon == 1):
             raise ValueError("This log has no stages, so the prior must share them: give it shared_stages=True.")
-        knowledge = jax.device_put(premises.with_data(ledger))
-        standing = cls(agent, choice, stationary, ledger, premises, None, knowledge, 0)._reviewed()
-        return replace(standing, state=first_state(agent, standing.knowledge))
+        knowledge = jax.device_put(assumptions.with_data(observations))
+        study_state = cls(agent, choice, stationary, observations, assumptions, None, knowledge, 0)._reviewed()
+        return replace(study_state, state=first_state(agent, study_state.knowledge))
 
-    def restarted(self, declared: Declarations, ledger: Ledger) -> "Standing":
-        return self.afresh(self.agent, declared, ledger, self.choice, self.stationary)
+    def restarted(self, declared: Declarations, observations: Observations) -> "StudyState":
+        return self.afresh(self.agent, declared, observations, self.choice, self.stationary)
 
-    def proposals(self, keys: Keys, first: int, count: int) -> tuple[np.ndarray, "Standing"]:
+    def proposals(self, keys: Keys, first: int, count: int) -> tuple[np.ndarray, "StudyState"]:
         """The policies for so many episodes, from the one with this number."""
         state, knowledge, unlearnt, policies = self.state, self.knowledge, self.unlearnt, []
-        player, least_std = self.premises.player, self.premises.unchecked_std
+        player, least_std = self.assumptions.player, self.assumptions.unchecked_std
         for episode in range(first, first + count):
             policy, state, knowledge = propose(player, state, knowledge, unlearnt, keys, episode, least_std)
             unlearnt = None
-            policies.append(np.asarray(policy)[:, : len(self.ledger.starts)])
+            policies.append(np.asarray(policy)[:, : len(self.observations.starts)])
         return np.array(policies), replace(self, state=state, knowledge=knowledge, unlearnt=None)
 
     def answers(self) -> tuple[np.ndarray, np.ndarray]:
         return jax.device_get(answers(self.agent, *self.current))
 
-    def told(self, steps: Steps, ledger: Ledger) -> "Standing":
-        """After these steps, which `ledger` already includes."""
-        premises, data = self.premises, as_transitions(steps)
-        require_within(premises.declared.reward_bounds, steps.reward, steps.row)
+    def told(self, steps: Steps, observations: Observations) -> "StudyState":
+        """After these steps, which `observations` already includes."""
+        assumptions, data = self.assumptions, as_transitions(steps)
+        require_within(assumptions.declared.reward_bounds, steps.reward, steps.row)
         followed = np.append(steps.episode[1:] == steps.episode[:-1], False)
-        modelled = premises.ending.modelled(data, premises.shared)
-        for fault, faulty in premises.faults(modelled, followed).items():
+        modelled = assumptions.ending.modelled(data, assumptions.shared)
+        for fault, faulty in assumptions.faults(modelled, followed).items():
             if faulty.any():
                 raise ValueError(f"Row {steps.row[faulty.argmax()]} {fault}")
-        first_variety = premises.rewards_from_log and len(self.ledger.values) < 2 <= len(ledger.values)
-        if first_variety or premises.outgrown_by(data, followed):
-            return self.restarted(premises.declared, ledger)
+        first_variety = assumptions.rewards_from_log and len(self.observations.values) < 2 <= len(observations.values)
+        if first_variety or assumptions.outgrown_by(data, followed):
+            return self.restarted(assumptions.declared, observations)
         (state, knowledge), unlearnt = self.current, None
-        for batch in batches(modelled, steps.episode, premises.declared.horizon):
+        for batch in batches(modelled, steps.episode, assumptions.declared.horizon):
             if len(batch) == 1:
                 unlearnt = batch
             else:
                 state, knowledge = learn(self.agent, state, knowledge, batch)
-        after = replace(self, ledger=ledger, state=state, knowledge=knowledge, unlearnt=unlearnt)
-        low, high = premises.ordinary_rewards
+        after = replace(self, observations=observations, state=state, knowledge=knowledge, unlearnt=unlearnt)
+        low, high = assumptions.ordinary_rewards
         if (
-            ledger.episodes < self.reviewed * _REVIEW_GROWTH
+            observations.episodes < self.reviewed * _REVIEW_GROWTH
             and low <= min(rewards := steps.reward.tolist()) <= max(rewards) <= high
         ):
             return after
@@ -138,23 +140,23 @@ class Standing:
         except ValueError:
             if self.choice is None:
                 raise
-            return self.restarted(premises.declared, ledger)
+            return self.restarted(assumptions.declared, observations)
 
-    def _reviewed(self) -> "Standing":
+    def _reviewed(self) -> "StudyState":
         """With the rewards checked against the prior, and with what was not declared estimated anew."""
-        premises, starts, (state, knowledge) = self.premises, self.ledger.starts, self.current
-        premises.require_plausible(knowledge)
-        std = None if premises.model.learns_noise else premises.std(knowledge.tally)
-        initial = starts / starts.sum() if premises.declared.initial is None and starts.any() else None
+        assumptions, starts, (state, knowledge) = self.assumptions, self.observations.starts, self.current
+        assumptions.require_plausible(knowledge)
+        std = None if assumptions.model.learns_noise else assumptions.std(knowledge.tally)
+        initial = starts / starts.sum() if assumptions.declared.initial is None and starts.any() else None
         knowledge = self._assuming(std, initial)
-        return replace(self, state=state, knowledge=knowledge, reviewed=self.ledger.episodes, unlearnt=None)
+        return replace(self, state=state, knowledge=knowledge, reviewed=self.observations.episodes, unlearnt=None)
 
     def _assuming(self, std: float | None, initial: np.ndarray | None) -> Knowledge:
         knowledge = self.current[1]
         if std is not None:
             knowledge = replace(knowledge, reward_std=jax.device_put(np.float64(std)))
         if initial is not None:
-            padded = np.append(initial, [0.0] * self.premises.ending.apart)
+            padded = np.append(initial, [0.0] * self.assumptions.ending.apart)
             knowledge = replace(knowledge, structure=knowledge.structure._replace(initial=jax.device_put(padded)))
         return knowledge
 
@@ -162,9 +164,9 @@ class Standing:
         self, delta: float, epsilon: float, rule: StoppingRule | None, seed: int, last: bool
     ) -> Certificate:
         """The rule's verdict, under cautious values for whatever was not declared."""
-        premises, starts, episodes = self.premises, self.ledger.starts, self.ledger.episodes
-        std, weights, notes = premises.std(self.current[1].tally), None, []
-        if premises.declared.initial is None and len(starts) > 1:
+        assumptions, starts, episodes = self.assumptions, self.observations.starts, self.observations.episodes
+        std, weights, notes = assumptions.std(self.current[1].tally), None, []
+        if assumptions.declared.initial is None and len(starts) > 1:
             # With ε = 0 it matters only that every state may be a start.
             weights = np.full(len(starts), 1 / len(starts))
             if epsilon and episodes:
@@ -172,54 +174,59 @@ class Standing:
                 notes = [f"No initial was declared, so bounds on it take the chance of an error to {delta:g} in all."]
                 weights, delta = start_bounds(starts, _START_SHARE * delta), (1 - _START_SHARE) * delta
         knowledge = self._assuming(std, weights)
-        problem = replace(premises.model.problem, initial=np.asarray(knowledge.structure.initial), reward_std=std)
-        model = replace(premises.model, problem=problem)
+        problem = replace(assumptions.model.problem, initial=np.asarray(knowledge.structure.initial), reward_std=std)
+        model = replace(assumptions.model, problem=problem)
         answer = self.answers()[0]
-        if doubt := self._doubt() or premises.range_doubt(knowledge, std):
-            found = withheld(answer, episodes, doubt)
+        if objection := self._objection() or assumptions.range_objection(knowledge, std):
+            found = withheld(answer, episodes, objection)
         else:
             knowledge, correlation = self._evidence(knowledge, std)
             certifier = Certifier(self.agent, model, delta, epsilon, rule, MAX_EPISODES)
             found = certifier.check(knowledge, answer, episodes, seed, last, correlation=correlation)
-        statement = " ".join([found.statement, *premises.assumptions(std), *notes])
+        statement = " ".join([found.statement, *assumptions.sentences(std), *notes])
         return replace(found, policy=np.array(found.policy[:, : len(starts)]), statement=statement)
 
     def _evidence(self, knowledge: Knowledge, std: float) -> tuple[Knowledge, np.ndarray | float]:
         """The data at the weight that they deserve, and how closely a reward may go with its next state."""
-        premises = self.premises
-        if not premises.std_stands(knowledge.tally):
+        assumptions = self.assumptions
+        if not assumptions.std_stands(knowledge.tally):
             # Within bounds, a reward and a next state that are both still unseen may be one event.
             return knowledge, 1.0
         data, cells = (
-            premises.ending.modelled(self.ledger.transitions, premises.shared),
-            premises.model.cells.widths.shape,
+            assumptions.ending.modelled(self.observations.transitions, assumptions.shared),
+            assumptions.model.cells.widths.shape,
         )
-        checked = _checked_against_spread(knowledge, premises.unchecked_std, noisier_too=True)
+        checked = _checked_against_spread(knowledge, assumptions.unchecked_std, noisier_too=True)
         return checked, seen_correlation(data, cells, std)
 
     @cached_property
     def contradiction(self) -> str:
         """Why the declared σ, if a certificate would rest on it alone, cannot be true."""
-        premises, tally = self.premises, self.current[1].tally
-        declared = premises.declared
-        if declared.reward_bounds or not (premises.needs_std and declared.reward_std) or premises.std_stands(tally):
+        assumptions, tally = self.assumptions, self.current[1].tally
+        declared = assumptions.declared
+        if (
+            declared.reward_bounds
+            or not (assumptions.needs_std and declared.reward_std)
+            or assumptions.std_stands(tally)
+        ):
             return ""
         return (
             f"the rewards vary more than reward_std = {declared.reward_std:g} allows, and suggest "
-            f"{premises.std(tally):.2g}. Declare a larger reward_std, or reward_bounds"
+            f"{assumptions.std(tally):.2g}. Declare a larger reward_std, or reward_bounds"
         )
 
-    def _doubt(self) -> str:
+    def _objection(self) -> str:
         """What the declarations and the data leave too unclear for any certificate."""
-        if not self.premises.bounds_tails:
+        if not self.assumptions.bounds_tails:
             return UNBOUNDED
         if self.contradiction:
             return self.contradiction
-        if self.premises.rewards_from_log and len(self.ledger.values) < 2:
+        if self.assumptions.rewards_from_log and len(self.observations.values) < 2:
             return "every reward so far is the same, so the data cannot show what a better policy would earn"
-        declared, ending = self.premises.declared, self.premises.ending
+        declared, ending = self.assumptions.declared, self.assumptions.ending
         if declared.early_end == "truncated" or not any(
-            state == UNKNOWN or not (ending.declared or ending.terminal[state]) for state in self.ledger.unexplained
+            state == UNKNOWN or not (ending.declared or ending.terminal[state])
+            for state in self.observations.unexplained
         ):
             return ""
         return (

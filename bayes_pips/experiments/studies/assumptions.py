@@ -11,37 +11,38 @@ import numpy as np
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.experiments.studies.declarations import DEFAULT_RANGE, Declarations, Ending
-from bayes_pips.experiments.studies.ledger import Ledger
 from bayes_pips.experiments.studies.margins import CONCLUSIVE, Scatter
 from bayes_pips.experiments.studies.modelling import study_model
+from bayes_pips.experiments.studies.observations import Observations
 from bayes_pips.inference.chosen import ChosenModel
-from bayes_pips.inference.knowledge import Knowledge, Tally
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import Model
 from bayes_pips.inference.online import starting_knowledge
 from bayes_pips.io.receipts import Receipts
 from bayes_pips.io.steps import UNKNOWN
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 from bayes_pips.mdp.sparse import extremes_by_next_state, lookup
+from bayes_pips.mdp.statistics import Tally
 
 _FEW_VISITS, _FAR_NOISIER = 10, 10
 
 
-def log_statistics(declared: Declarations, ledger: Ledger, stationary: bool = False) -> LogStatistics:
+def log_statistics(declared: Declarations, observations: Observations, stationary: bool = False) -> LogStatistics:
     """All that was told, as `read_episodes` would give it."""
-    ending = Ending.of(declared, ledger.transitions)
-    problem, data = ending.problem(declared), ending.modelled(ledger.transitions, shared=True)
+    ending = Ending.of(declared, observations.transitions)
+    problem, data = ending.problem(declared), ending.modelled(observations.transitions, shared=True)
     chances = ending.chances(data)
     data = data._replace(terminated=np.where((chances > 0) & (chances < 1), data.terminated, chances == 0))
-    starts = np.pad(ledger.starts, (0, int(ending.apart)))
+    starts = np.pad(observations.starts, (0, int(ending.apart)))
     return LogStatistics(
         replace(problem, initial=starts / starts.sum()) if declared.initial is None and starts.any() else problem,
         transitions=data.merged(),
-        reward_extremes=(min(ledger.values, default=0.0), max(ledger.values, default=0.0)),
-        two_valued=len(ledger.values) == 2,
+        reward_extremes=(min(observations.values, default=0.0), max(observations.values, default=0.0)),
+        two_valued=len(observations.values) == 2,
         range_declared=declared.mean_range is not None,
         starts=starts if declared.initial is None else None,
         stationary=stationary,
-        episodes=None if stationary else ledger.episodes,
+        episodes=None if stationary else observations.episodes,
         notes=(),
         reward_bounds=declared.reward_bounds,
         receipts=Receipts,
@@ -49,7 +50,7 @@ def log_statistics(declared: Declarations, ledger: Ledger, stationary: bool = Fa
 
 
 @dataclass(frozen=True, eq=False)
-class Premises:
+class Assumptions:
     """`chosen` is the model that a log chose, if one did. `blank` is the knowledge before any data.
 
     `player` is the agent with its numbers on the device, which saves sending them at each ask.
@@ -66,9 +67,14 @@ class Premises:
 
     @classmethod
     def of(
-        cls, declared: Declarations, ledger: Ledger, agent: Agent, chosen: ChosenModel | None, blocks: bool = True
-    ) -> "Premises":
-        ending = Ending.of(declared, ledger.transitions)
+        cls,
+        declared: Declarations,
+        observations: Observations,
+        agent: Agent,
+        chosen: ChosenModel | None,
+        blocks: bool = True,
+    ) -> "Assumptions":
+        ending = Ending.of(declared, observations.transitions)
         try:
             model = replace(study_model(ending.problem(declared), declared, agent, chosen), blocks=blocks)
         except ValueError as error:
@@ -88,7 +94,7 @@ class Premises:
 
     @property
     def needs_std(self) -> bool:
-        return self.model.problem.likelihood != "bernoulli" and not self.model.cells.knows_rewards
+        return self.model.family.has_noise and not self.model.cells.knows_rewards
 
     @property
     def rewards_from_log(self) -> bool:
@@ -112,7 +118,7 @@ class Premises:
     @property
     def least_std(self) -> float:
         """The declared or chosen σ, or else half of the range."""
-        if self.model.problem.likelihood == "bernoulli":
+        if not self.model.family.has_noise:
             return float(np.ptp(self.model.problem.reward_range)) / 2
         chosen = self.chosen.reward_std if self.chosen and self.rewards_from_log else None
         return self.declared.reward_std or chosen or self._half_range
@@ -145,9 +151,9 @@ class Premises:
         unseen = scatter.unseen_std(np.ptp(self.model.problem.reward_range)) if self.chosen else 0
         return max(self.least_std, scatter.cautious_std(), unseen)
 
-    def with_data(self, ledger: Ledger) -> Knowledge:
+    def with_data(self, observations: Observations) -> Knowledge:
         """The knowledge of an agent that meets all the data at once."""
-        data = self.ending.modelled(ledger.transitions, self.shared)
+        data = self.ending.modelled(observations.transitions, self.shared)
         for fault, faulty in self.faults(data, np.zeros(len(data.count), bool)).items():
             if faulty.any():
                 cell = (int(part[faulty.argmax()]) for part in data[:3])
@@ -198,7 +204,7 @@ class Premises:
         told: Any = SimpleNamespace(counts=counts, visits=visits, reward_means=means, problem=self.model.problem)
         self.model.cells.require_plausible_means(told, std)
 
-    def range_doubt(self, knowledge: Knowledge, std: float) -> str:
+    def range_objection(self, knowledge: Knowledge, std: float) -> str:
         """Why a range that nobody declared cannot be relied on yet. This needs less evidence than a refusal."""
         errors = 6 if self.declared.mean_range else min(math.sqrt(2 * math.log(math.prod(self.declared.cells))) + 2, 6)
         try:
@@ -210,7 +216,7 @@ class Premises:
             )
         return ""
 
-    def assumptions(self, std: float) -> list[str]:
+    def sentences(self, std: float) -> list[str]:
         """A sentence for each thing that is taken for granted, beyond the rule's own."""
         cells, declared, found = self.model.cells, self.declared, []
         if self.chosen:

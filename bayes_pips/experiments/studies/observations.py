@@ -16,7 +16,7 @@ _NO_TRANSITIONS = Transitions._make(np.zeros(0, kind) for kind in [int] * 4 + [b
 
 
 @dataclass(frozen=True, eq=False)
-class Ledger:
+class Observations:
     """`starts` counts the episodes' first states. `values` holds the least and the greatest reward, and a third if
     there is one. `unexplained` are the states in which episodes stopped early with no word of why.
     """
@@ -29,7 +29,7 @@ class Ledger:
     waiting: tuple[Steps, ...] = field(default=(), repr=False)
 
     @classmethod
-    def of_log(cls, log: LogStatistics, states: int) -> "Ledger":
+    def of_log(cls, log: LogStatistics, states: int) -> "Observations":
         """Next states from `states` on stand for an end in a state that was not logged."""
         data, (low, high) = log.transitions, log.reward_extremes
         data = data._replace(next_state=np.where(data.next_state < states, data.next_state, UNKNOWN)).merged()
@@ -37,9 +37,9 @@ class Ledger:
         values = sorted({low, high, low if log.two_valued else (low + high) / 2})
         return cls(starts, log.episodes or int(starts.sum()), tuple(values), (), data)
 
-    def adding(self, steps: Steps, unexplained: Collection[int]) -> "Ledger":
+    def adding(self, steps: Steps, unexplained: Collection[int]) -> "Observations":
         values = sorted({*self.values, *steps.reward.tolist()})
-        ledger = Ledger(
+        observations = Observations(
             self.starts + np.bincount(steps.state[steps.stage == 0], minlength=len(self.starts)),
             self.episodes + int(steps.episode[-1]) + 1,
             (*values[:-1][:2], values[-1]),
@@ -47,9 +47,13 @@ class Ledger:
             self.merged,
             (*self.waiting, steps),
         )
-        return ledger if len(ledger.waiting) < _WAITING_TABLES and len(steps.state) < _LONG_TABLE else ledger.compact()
+        return (
+            observations
+            if len(observations.waiting) < _WAITING_TABLES and len(steps.state) < _LONG_TABLE
+            else observations.compact()
+        )
 
-    def compact(self) -> "Ledger":
+    def compact(self) -> "Observations":
         return replace(self, merged=self.transitions, waiting=())
 
     @cached_property
@@ -61,7 +65,7 @@ class Ledger:
         ).merged()
 
     def digest(self) -> int:
-        """The same for two ledgers of the same data."""
+        """The same whenever the data are."""
         return digest(np.concatenate([[self.episodes], *self.transitions], dtype=float))
 
 

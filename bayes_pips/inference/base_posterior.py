@@ -1,0 +1,164 @@
+"""The interface of every posterior over MDPs: labelled draws, a recommendation and the evidence."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Int
+
+from bayes_pips.checks import require_memory, whole_number
+from bayes_pips.inference.draws import Draws, draw_log_densities, labelled_draws
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.likelihood import joint_model, with_noise_site
+from bayes_pips.inference.model import Model, describe
+from bayes_pips.inference.priors import Prior
+from bayes_pips.mdp.planning import Parameters, optimal_policy
+from bayes_pips.mdp.problem import Problem
+from bayes_pips.mdp.statistics import Statistics
+from bayes_pips.precision import compiled, in_float64
+
+_optimal_policy = compiled()(optimal_policy)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The log probability of the data, in the order observed, under the prior.
+
+    `covers_rewards` is false if the prior knows rewards that come with the transition, and so does not predict them.
+    """
+
+    value: float
+    stderr: float
+    exact: bool
+    doubt: str
+    covers_rewards: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """A posterior over MDPs. Make one with `posterior`. Any sampling happens on first use.
+
+    `method` is the path taken: "conjugate", "collapsed" or "nuts". Each is a subclass.
+    """
+
+    method: ClassVar[str]
+    independent_draws: ClassVar[bool] = False
+
+    data: Statistics | Knowledge
+    read: Model
+    reward_std: float
+    eta: float = 1.0
+    seed: int = 0
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        return self.data if isinstance(self.data, Statistics) else self.data.statistics(self.problem)
+
+    @property
+    def prior(self) -> Prior:
+        return self.read.prior
+
+    @property
+    def problem(self) -> Problem:
+        return self.read.problem
+
+    @property
+    def likelihood(self) -> str:
+        return self.problem.likelihood
+
+    @cached_property
+    def knowledge(self) -> Knowledge:
+        data = self.data
+        if isinstance(data, Statistics):
+            blank = self.read.knowledge(self.reward_std)
+            return blank.given(data.counts, data.reward_means, data.reward_squares, data.visits)
+        return self._of_agent(data)
+
+    def _of_agent(self, knowledge: Knowledge) -> Knowledge:
+        """An agent's knowledge, without anything that its own chain has put there."""
+        return knowledge
+
+    @property
+    def model(self) -> Callable[[], None]:
+        """The prior with the η-scaled likelihood, as a NumPyro model of no arguments."""
+        return joint_model(
+            with_noise_site(self.prior), self.problem, self.knowledge.tally_by_next_state(), self.reward_std, self.eta
+        )
+
+    @property
+    def sharpness(self) -> float:
+        """About how many times more precise than the prior the likelihood is, at most."""
+        per_visit = (np.ptp(self.problem.reward_range) / self.reward_std) ** 2 * (not self.read.cells.knows_rewards)
+        return max(float(self.statistics.visits.sum(0).max() * max(per_visit, 1)), 1.0)
+
+    @property
+    def doubt(self) -> str:
+        """Why the draws cannot be trusted, or "" if they can."""
+        return ""
+
+    def _draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
+        """The sites' values, how many chains they are from, and attributes that describe those."""
+        raise NotImplementedError
+
+    def _prior_draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
+        """The same, where η is 0."""
+        return self._draws(draws, seed)
+
+    def plain_draws(self, generator: np.random.Generator) -> Iterator[Parameters]:
+        """Batches of draws without end, in the layout of `knowledge`."""
+        raise NotImplementedError
+
+    def mean(self) -> Parameters:
+        """The posterior mean MDP, in the layout of `knowledge`."""
+        raise NotImplementedError
+
+    def log_evidence(self) -> Evidence:
+        """Exact for a conjugate prior, and otherwise by sequential Monte Carlo from the prior. It ignores η."""
+        raise NotImplementedError
+
+    @in_float64
+    def sample(self, draws: int, seed: int = 0, *, log_densities: bool = False, sparse: bool = False) -> xr.DataTree:
+        """Draws of `transitions`, mean `rewards` and the prior's other sites, in a `posterior` group.
+
+        `log_densities` adds the groups `log_prior` and `log_likelihood`, for power scaling. `sparse` lists the
+        possible `transitions` along the dimension `transition`, for an MDP that is too large for dense draws.
+        """
+        self.require_room(draws, sparse)
+        sites, chain_count, attrs = self._draws(draws, seed)
+        tree = self.labelled(sites, chain_count, sparse, **attrs)
+        if log_densities:
+            densities = draw_log_densities(sites, self.read, self.knowledge, self.eta)
+            indices = {dim: tree["posterior"][dim] for dim in ("chain", "draw")}
+            for group, values in zip(("log_prior", "log_likelihood"), densities, strict=True):
+                tree[group] = xr.Dataset({"joint": (tuple(indices), values.reshape(chain_count, -1))}, indices)
+        return tree
+
+    @in_float64
+    def sample_prior(self, draws: int, seed: int = 0) -> xr.DataTree:
+        """Draws from the prior, laid out like the posterior's."""
+        self.require_room(draws)
+        prior = replace(self, eta=0.0, seed=seed)
+        sites, chain_count, attrs = prior._prior_draws(draws, seed)
+        return prior.labelled(sites, chain_count, **attrs)
+
+    @in_float64
+    def recommend(self) -> Int[np.ndarray, "stage state"]:
+        """The optimal policy of the posterior mean MDP."""
+        return np.array(_optimal_policy(self.knowledge.structure, self.mean()))
+
+    def require_room(self, draws: int, sparse: bool = False) -> None:
+        rows, dense = self.knowledge.concentration, self.read.cells.concentration
+        remedy = "Ask for fewer" + ", or call sample with sparse=True" * (not sparse and 2 * rows.size <= dense.size)
+        size = 16.0 * whole_number("draws", draws) * (rows.size if sparse else dense.size)
+        require_memory(size, f"{draws:,} draws", f"{remedy}.")
+
+    def labelled(self, sites: Draws, chains: int = 1, sparse: bool = False, **attrs: Any) -> xr.DataTree:
+        group = labelled_draws(sites, chains, self.knowledge, self.problem, sparse)
+        group.attrs.update(method=self.method, eta=self.eta, likelihood=self.likelihood, **attrs)
+        return xr.DataTree.from_dict({"posterior": group})
+
+    def __repr__(self) -> str:
+        return f"Posterior({self.statistics!r}, prior={describe(self.prior)}, method={self.method!r}, eta={self.eta:g})"

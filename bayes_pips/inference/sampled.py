@@ -1,0 +1,139 @@
+"""Posteriors without a closed form: NUTS on every site, or on the hyperparameters alone."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayes_pips.inference.base_posterior import Evidence, Posterior
+from bayes_pips.inference.draws import Draws
+from bayes_pips.inference.ensemble import PARTICLES, Ensemble
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.model import CELL_SITES
+from bayes_pips.inference.nuts import CHAINS, Chains, run_nuts
+from bayes_pips.inference.program import BATCH, forward_draws
+from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.inference.targets import CollapsedTarget, FullTarget, as_parameters
+from bayes_pips.mdp.planning import Parameters
+from bayes_pips.precision import compiled, in_float64
+
+# Plain draws come this many at a time, which is about what the shortest run of the chains gives.
+_PLAIN_DRAWS = 1000
+
+
+class SampledPosterior(Posterior):
+    """NUTS on every latent site."""
+
+    method = "nuts"
+
+    def _of_agent(self, knowledge: Knowledge) -> Knowledge:
+        return replace(self.read.knowledge(self.reward_std), tally=knowledge.tally)
+
+    @property
+    def target(self) -> FullTarget | CollapsedTarget:
+        return FullTarget(self.knowledge, self.read.program)
+
+    @property
+    def _target_eta(self) -> float:
+        return self.eta
+
+    def on_every_site(self) -> "SampledPosterior":
+        return self
+
+    @cached_property
+    def chains(self) -> Chains:
+        """NUTS's draws in unconstrained coordinates, with its checks."""
+        return self._run_chains(0, seeded(self.seed))
+
+    @in_float64
+    def _run_chains(self, draws: int, generator: np.random.Generator) -> Chains:
+        target = self.target
+        return run_nuts(target, target.program, self._target_eta, self.sharpness, draws, generator)
+
+    @property
+    def doubt(self) -> str:
+        return self.chains.doubt
+
+    def _draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
+        generator, chains = seeded(seed), self.chains
+        if seed != self.seed or draws > chains.positions[..., 0].size:
+            chains = self._run_chains(draws, generator)
+        if chains.doubt:
+            warnings.warn(f"These draws may not represent the posterior: {chains.doubt}.", stacklevel=4)
+        attrs = {"r_hat": chains.r_hat, "ess": chains.ess, "divergences": chains.divergences, "doubt": chains.doubt}
+        return self.sites_at(spread_over(chains, draws), generator), 1 if draws % CHAINS else CHAINS, attrs
+
+    def _prior_draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
+        if self.read.has_factor:
+            return self._draws(draws, seed)
+        generator = seeded(seed)
+        return self.sites_at(self._prior_positions(draws, generator), generator), 1, {}
+
+    def _prior_positions(self, draws: int, generator: np.random.Generator) -> np.ndarray:
+        if self.read.has_factor:
+            return spread_over(replace(self, eta=0.0)._run_chains(draws, generator), draws)
+        batches = [forward_draws(self.target.program, random_key(generator)) for _ in range(0, draws, BATCH)]
+        return np.concatenate(batches)[:draws]
+
+    def plain_draws(self, generator: np.random.Generator) -> Iterator[Parameters]:
+        for seed in count(self.seed):
+            sites: Any = self._draws(_PLAIN_DRAWS, seed)[0]
+            yield Parameters(*(sites[name] for name in CELL_SITES))
+
+    def mean(self) -> Parameters:
+        sites = self._draws(PARTICLES, self.seed)[0]
+        return Parameters(*(sites[name].mean(0) for name in CELL_SITES))
+
+    @in_float64
+    def log_evidence(self) -> Evidence:
+        generator = seeded(self.seed)
+        ensemble = Ensemble(replace(self, eta=1.0).target, self._prior_positions(PARTICLES, generator), 0.0, generator)
+        ensemble.run_to(1.0)
+        value, stderr, doubt = ensemble.pooled()
+        return Evidence(value, stderr, False, doubt, self.read.cells.payoffs is None)
+
+    def sites_at(self, positions: np.ndarray, generator: np.random.Generator) -> Draws:
+        """The sites' values at a sampler's positions."""
+        padded = np.resize(positions, (-(-len(positions) // BATCH) * BATCH, positions.shape[1]))
+        batches = [
+            _sites(self.target, batch, random_key(generator)) for batch in np.split(padded, len(padded) // BATCH)
+        ]
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *batches)
+
+
+class CollapsedPosterior(SampledPosterior):
+    """NUTS on the hyperparameters. The cells are conjugate given those, and are integrated out."""
+
+    method = "collapsed"
+
+    @property
+    def target(self) -> CollapsedTarget:
+        return CollapsedTarget(self.knowledge, float(self.eta), self.read.hyperparameters)
+
+    @property
+    def _target_eta(self) -> float:
+        """The target has η inside its marginal likelihood."""
+        return 1.0
+
+    def on_every_site(self) -> SampledPosterior:
+        return SampledPosterior(self.data, self.read, self.reward_std, self.eta, self.seed)
+
+
+def spread_over(chains: Chains, draws: int) -> np.ndarray:
+    """Evenly thinned positions, chain after chain."""
+    positions = chains.positions.reshape(-1, chains.positions.shape[-1])
+    return positions[np.arange(draws) * len(positions) // draws]
+
+
+@compiled()
+def _sites(target: FullTarget | CollapsedTarget, positions: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+    def at(position: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+        sites = target.sites(position, key)
+        return sites | as_parameters(sites, target.knowledge)._asdict()
+
+    return jax.vmap(at)(positions, jax.random.split(key, len(positions)))
