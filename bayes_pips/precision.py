@@ -32,8 +32,10 @@ class _Compiled:
         options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter"}
         self._jitted = jax.jit(function, compiler_options=options, **jit_options)
         self._static, self._fitting = jit_options.get("static_argnums"), set[int]()
-        self.trace, self.eval_shape = self._jitted.trace, self._jitted.eval_shape
         functools.update_wrapper(self, function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._jitted, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))

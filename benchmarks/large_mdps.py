@@ -56,6 +56,7 @@ def studied(mdp, agent, folder):
     study = bp.Study.from_problem(mdp.problem, agent=agent, epsilon=0.1)
     for episode in range(20):
         study.tell(list(played(mdp, study.ask(), np.random.default_rng(episode))))
+    assert not study.should_stop()
     study.save(folder / "study")
     assert bp.Study.load(folder / "study").episodes == 20
 

@@ -1,14 +1,22 @@
 """Stand-ins for a real system, in NumPy alone."""
 
+from functools import lru_cache
+
 import numpy as np
 
 COLUMNS = ("episode", "step", "state", "action", "reward", "next_state", "terminated", "truncated")
 
 
+@lru_cache(maxsize=4)
+def _listed(mdp):
+    return mdp.outcomes.listed()
+
+
 def step(mdp, stage, state, action, generator):
     """The next state, the reward and whether the episode ends."""
-    columns = (mdp.outcomes.layout.successors, *mdp.outcomes[1:])
-    next_state, probability, reward, ends = (column[stage % len(column), state, action] for column in columns)
+    listed = _listed(mdp)
+    own = (listed.stage == stage % len(mdp.mean_rewards)) & (listed.state == state) & (listed.action == action)
+    next_state, probability, reward, ends = listed.select(own)[3:]
     slot = min(probability.cumsum().searchsorted(generator.random(), "right"), np.flatnonzero(probability)[-1])
     return int(next_state[slot]), float(reward[slot] + mdp.reward_std * generator.normal()), bool(ends[slot])
 

@@ -15,6 +15,7 @@ import bayes_pips as bp
 from bayes_pips.agents.continuing import ContinuingAgent, Plan
 from bayes_pips.cli import main
 from bayes_pips.experiments import continuing_loop
+from bayes_pips.experiments.continuing_loop import ContinuingRun
 
 RIVER = bp.environments.river_swim(6, advance=0.35, last_fall_back=0.05, reward_std=0)
 AGENTS = {"UCRL2": bp.agents.UCRL2(), "PSRL": bp.agents.PSRL()}
@@ -184,3 +185,20 @@ def test_the_command_gives_the_same_numbers(runs, tmp_path, monkeypatch):
     assert "gain ρ* = 0.85715\n" in table.stdout and bp.load("r.nc").sizes["step"] == 10
     refused = CliRunner().invoke(main, "regret combination_lock")
     assert refused.exit_code == 1 and "--weakly-communicating" in refused.stderr
+
+
+def test_an_interrupted_command_keeps_the_whole_files_of_an_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = ["regret", "river_swim", "--agent", "ucrl2", "--seeds", "1", "--save", "runs.nc", "--folder", "kept"]
+    assert CliRunner().invoke(main, [*arguments, "--steps", "100"]).exit_code == 0
+    before, play_through = {path: path.read_bytes() for path in tmp_path.glob("*.*")}, ContinuingRun._play_through
+
+    def interrupted(run, stops):
+        if run.episodes > 1000 and stops[-1] > run.episodes:
+            raise KeyboardInterrupt
+        return play_through(run, stops.clip(max=run.episodes + 1000))
+
+    monkeypatch.setattr(ContinuingRun, "_play_through", interrupted)
+    assert CliRunner().invoke(main, [*arguments, "--steps", "5000"]).exit_code == 130
+    assert len(before) == 2 and all(path.read_bytes() == content for path, content in before.items())
+    assert 1000 < bp.load("runs-interrupted.nc")["step"][-1] < 5000

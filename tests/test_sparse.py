@@ -47,6 +47,15 @@ def test_an_mdp_in_blocks_plans_as_brute_force_does(stages, monkeypatch):
     assert_close(tables, (rows, payoffs, 1.0 - ends))
 
 
+@pytest.mark.parametrize("order", ["state-first", "action-first"])
+def test_stacked_matrices_give_the_same_mdp(order, monkeypatch):
+    expected = bp.solve(uneven()).q
+    as_large(monkeypatch)
+    arrays = (part[0].swapaxes(0, 1) if order == "action-first" else part[0] for part in uneven_arrays())
+    rows, payoffs, ends = (sparse.csr_array(part.reshape(-1, STATES)) for part in arrays)
+    assert_close(bp.solve(bp.MDP(rows, payoffs, terminated=ends, horizon=HORIZON, order=order)).q, expected)
+
+
 def test_tables_from_outcomes_and_their_shuffles_fill_in_the_same_entries():
     def tables():
         listed, labels = uneven().outcomes.listed(), {"state_labels": range(STATES), "action_labels": range(ACTIONS)}

@@ -16,7 +16,15 @@ import click
 
 import bayes_pips as bp
 from bayes_pips.cli.inputs import EPISODIC_AGENTS, agent_names, load_mdp, load_prior, mdp_options, prior_options
-from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
+from bayes_pips.cli.outputs import (
+    OUTPUT_FILE,
+    check_outputs,
+    folder_option,
+    json_option,
+    plain_messages,
+    save_figure,
+    to_json,
+)
 
 _AGENTS = ("PIPS", "PSRL", "Uniform")
 # A default run is long enough for the optimal rate to reach this log probability, within these limits.
@@ -42,7 +50,7 @@ _DEFAULT_DEPTH, _DEFAULT_EPISODES = 50, (1_000, 50_000)
 @click.option("--plot", type=OUTPUT_FILE, help="[default: SOURCE-contraction.png]")
 @click.option("--save", type=OUTPUT_FILE, help="Write the curves to this NetCDF file.")
 @click.option("--save-runs", type=OUTPUT_FILE, help="Write the runs to this NetCDF file.")
-@click.option("--folder", type=click.Path(path_type=Path), help="Keep checkpoints here, and go on from any found.")
+@folder_option
 @json_option
 def contraction(source: str, **options: Any) -> None:
     """Measure how fast each agent's posterior rules out an error, beside the optimal rate.

@@ -15,7 +15,15 @@ from bayes_pips.cli.inputs import (
     prior_options,
     refuse_options,
 )
-from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, to_json
+from bayes_pips.cli.outputs import (
+    OUTPUT_FILE,
+    beside_if_partial,
+    check_outputs,
+    folder_option,
+    json_option,
+    plain_messages,
+    to_json,
+)
 
 _AGENTS = (*EPISODIC_AGENTS, "BPIUCBVI")
 _RULES = {"posterior": "PosteriorStopping", "resampling": "ResamplingStopping", "proved": "ProvedStopping"}
@@ -40,6 +48,7 @@ _SHOWN_SEEDS, _SHOWN_STAGES, _SHOWN_STATES = 20, 20, 30
 @prior_options
 @mdp_options
 @click.option("--save", type=OUTPUT_FILE, help="Write the result to this NetCDF file.")
+@folder_option
 @json_option
 def identify(source: str, **options: Any) -> None:
     """Explore until a policy can be certified, and say what is guaranteed.
@@ -60,18 +69,13 @@ def identify(source: str, **options: Any) -> None:
             agent=getattr(bp.agents, name)(prior=load_prior(mdp, options), likelihood=options["likelihood"]),
             stopping=options["stopping"] and getattr(bp.agents, _RULES[options["stopping"]])(),
             progress=sys.stderr.isatty(),
-            **{key: options[key] for key in ("delta", "epsilon", "seeds", "max_episodes")},
+            **{key: options[key] for key in ("delta", "epsilon", "seeds", "max_episodes", "folder")},
             **declared,
         )
-        interrupted = result.attrs.get("interrupted")
-        if path := options["save"]:
-            # An earlier, whole result is not replaced by a part of one.
-            if interrupted and path.exists():
-                path = path.with_stem(f"{path.stem}-interrupted")
-                click.echo(f"Writing {path}, to keep {options['save']}.", err=True)
-            bp.save(result, path)
+        if options["save"]:
+            bp.save(result, beside_if_partial(options["save"], result))
     click.echo(to_json(_summary(source, result)) if options["as_json"] else _report(result))
-    if interrupted:
+    if result.attrs.get("interrupted"):
         sys.exit(130)
 
 

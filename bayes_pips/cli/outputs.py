@@ -14,6 +14,9 @@ import click
 from bayes_pips.checks import KeywordError
 
 OUTPUT_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+folder_option = click.option(
+    "--folder", type=click.Path(path_type=Path), help="Keep checkpoints here, and go on from any found."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 
 
@@ -43,6 +46,15 @@ def check_outputs(source: str, plot: Path | None, *others: Path | None) -> None:
         require_writable(path)
     if plot and plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"--plot needs a name ending in .png, .svg or .pdf, not {plot.name}.")
+
+
+def beside_if_partial(path: Path, result: Any) -> Path:
+    """An earlier, whole result is not replaced by a part of one."""
+    if not (result.attrs.get("interrupted") and path.exists()):
+        return path
+    beside = path.with_stem(f"{path.stem}-interrupted")
+    click.echo(f"Writing {beside}, to keep {path}.", err=True)
+    return beside
 
 
 def save_figure(figure: Any, path: Path, dpi: int = 150) -> None:

@@ -9,7 +9,16 @@ import click
 
 import bayes_pips as bp
 from bayes_pips.cli.inputs import agent_names, load_mdp, load_prior, mdp_options, prior_options
-from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
+from bayes_pips.cli.outputs import (
+    OUTPUT_FILE,
+    beside_if_partial,
+    check_outputs,
+    folder_option,
+    json_option,
+    plain_messages,
+    save_figure,
+    to_json,
+)
 
 _AGENTS = ("UCRL2", "PSRL", "Uniform")
 # A Gymnasium environment is checked against its own table in episodes of this many steps.
@@ -43,6 +52,7 @@ _CHECKED_STEPS = 20
 @click.option("--weakly-communicating", is_flag=True, help="Accept an MDP whose best gain is the same everywhere.")
 @click.option("--plot", type=OUTPUT_FILE, help="[default: SOURCE-regret.png]")
 @click.option("--save", type=OUTPUT_FILE, help="Write the runs to this NetCDF file.")
+@folder_option
 @json_option
 def regret(source: str, **options: Any) -> None:
     """Measure each agent's regret on a continuing task, beside UCRL2's bounds.
@@ -61,10 +71,12 @@ def regret(source: str, **options: Any) -> None:
         mdp = load_mdp(source, options)
         runs = _measure(mdp, names, options)
         if options["save"]:
-            bp.save(runs, options["save"])
-        _write_plot(source, runs, plot)
+            bp.save(runs, beside_if_partial(options["save"], runs))
+        _write_plot(source, runs, plot := beside_if_partial(plot, runs))
         summary = _summary(source, mdp, runs) | {"plot": str(plot)}
     click.echo(to_json(summary) if options["as_json"] else _table(summary))
+    if runs.attrs.get("interrupted"):
+        sys.exit(130)
 
 
 def _measure(mdp: "bp.MDP", names: list[str], options: dict[str, Any]) -> Any:
@@ -77,7 +89,7 @@ def _measure(mdp: "bp.MDP", names: list[str], options: dict[str, Any]) -> Any:
         "PSRL": bp.agents.ContinuingPSRL(**model, schedule=options["schedule"]),
         "Uniform": bp.agents.Uniform(),
     }
-    keys = ("steps", "seeds", "checkpoints", "bounds", "epsilon", "weakly_communicating")
+    keys = ("steps", "seeds", "checkpoints", "bounds", "epsilon", "weakly_communicating", "folder")
     agents, settings = {name: offered[name] for name in names}, {key: options[key] for key in keys}
     return bp.regret(task, agents, progress=sys.stderr.isatty(), **settings)
 

@@ -7,7 +7,6 @@ grow one step at a time. So a run does not depend on its batch or on its checkpo
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,6 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from bayes_pips.agents.continuing import ContinuingAgent, RunState
-from bayes_pips.checks import require_program_memory
 from bayes_pips.experiments.runs import Run, Setup, bytes_of
 from bayes_pips.experiments.snapshots import restored, snapshot
 from bayes_pips.inference.samplers import random_key, seeded
@@ -26,7 +24,6 @@ from bayes_pips.mdp.rollout import Simulator, pick
 from bayes_pips.mdp.statistics import Tally
 from bayes_pips.parallel import Advance, next_stretch
 from bayes_pips.precision import compiled
-from bayes_pips.tracing import digest_of
 
 # Random numbers are drawn for this many steps at once.
 _BLOCK = 256
@@ -134,7 +131,7 @@ def _play(
 
 
 class ContinuingSetup(Setup):
-    """Its options are `blocks`, which it ignores, as UCRL2 sorts whole rows, and the `threads` that run at once."""
+    """Its rows are never in blocks, as UCRL2 sorts whole rows."""
 
     agent: ContinuingAgent
     first_stretch = 1024
@@ -150,15 +147,9 @@ class ContinuingSetup(Setup):
         fields: Any = (self.start, state, zero, cells, cells, zero, np.float64(0), zero, zero)
         return RunState(*fields), keys
 
-    def _traced(self) -> Any:
+    def traced(self) -> list[Any]:
         state, keys = self.begin(0)
-        return _play.trace(self.agent, state, self.simulator, keys, np.zeros(_STOPS, np.int64))
-
-    @cached_property
-    def program(self) -> Any:
-        program, what = self._traced().lower().compile(), f"{type(self.agent).__name__} on {self.mdp.states:,} states"
-        require_program_memory(program, what, "Merge states, or pass workers=1.", self.options["threads"])
-        return program
+        return [_play.trace(self.agent, state, self.simulator, keys, np.zeros(_STOPS, np.int64))]
 
     def new_run(self, seed: int) -> "ContinuingRun":
         return ContinuingRun(self, seed)
@@ -166,10 +157,6 @@ class ContinuingSetup(Setup):
     @property
     def run_bytes(self) -> int:
         return bytes_of(self.start)
-
-    def code_digest(self) -> str:
-        program = self._traced()
-        return digest_of(program.lower().as_text(), program.jaxpr)
 
 
 class ContinuingRun(Run):

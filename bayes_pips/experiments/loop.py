@@ -8,7 +8,6 @@ import bisect
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayes_pips.agents.base import Agent, Policy
-from bayes_pips.checks import require_program_memory
 from bayes_pips.experiments.runs import Run, Setup, bytes_of
 from bayes_pips.experiments.snapshots import restored, snapshot
 from bayes_pips.inference.knowledge import Knowledge
@@ -30,7 +28,6 @@ from bayes_pips.mdp.rollout import Simulator, rollout
 from bayes_pips.mdp.solution import Solution, solve, true_model
 from bayes_pips.parallel import Advance, next_stretch
 from bayes_pips.precision import compiled
-from bayes_pips.tracing import digest_of
 
 # A first stretch of episodes plans over at most this many transitions, which takes well under a second.
 _FIRST_ENTRIES = 2**24
@@ -117,7 +114,7 @@ def _play(
 
 
 class EpisodicSetup(Setup):
-    """Its options are `blocks`, the `threads` that run at once, and whether records are `listed`."""
+    """Its option `listed` says whether records hold only where a run has been. `truth` saves solving the MDP again."""
 
     records_tally = True
 
@@ -132,20 +129,9 @@ class EpisodicSetup(Setup):
         self._state = first_state.eval_shape(agent, self.start)
         self.reported = ["value", "regret", *sorted(jax.eval_shape(agent.report, self._state))]
 
-    def _traced(self) -> Any:
-        stops = np.zeros(self.stops + 1, np.int64)
-        return _play.trace(self.player, self._state, self.prior, self.start.learnt, self.world, keys_of(0), stops)
-
-    @cached_property
-    def program(self) -> Any:
-        program, threads = self._traced().lower().compile(), self.options["threads"]
-        require_program_memory(
-            program,
-            f"{type(self.agent).__name__} on {self.mdp!r}" + f", on {threads} threads," * (threads > 1),
-            "Declare the prior's support, share its stages, use an epsilon above 0 or pass workers=1.",
-            threads,
-        )
-        return program
+    def traced(self) -> list[Any]:
+        arguments = self.player, self._state, self.prior, self.start.learnt, self.world, keys_of(0)
+        return [first_state.trace(self.agent, self.start), _play.trace(*arguments, np.zeros(self.stops + 1, np.int64))]
 
     def new_run(self, seed: int) -> "EpisodicRun":
         return EpisodicRun(self, seed)
@@ -153,10 +139,6 @@ class EpisodicSetup(Setup):
     @property
     def run_bytes(self) -> int:
         return bytes_of((self._state, self.start.learnt))
-
-    def code_digest(self) -> str:
-        programs = first_state.trace(self.agent, self.start), self._traced()
-        return "".join(digest_of(program.lower().as_text(), program.jaxpr) for program in programs)
 
 
 class EpisodicRun(Run):

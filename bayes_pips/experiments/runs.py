@@ -1,5 +1,6 @@
 """What the runner plays: an agent's setup on a task, and its run on one seed."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -10,12 +11,14 @@ from typing import Any
 import jax
 
 from bayes_pips.agents.base import Agent
+from bayes_pips.checks import require_program_memory
 from bayes_pips.experiments.recipes import code_in, recipe
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.io.archives import Arrays
 from bayes_pips.io.results import installed_version
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.parallel import Advance
+from bayes_pips.tracing import digest_of
 
 
 def current_release() -> str:
@@ -71,7 +74,10 @@ class Progress:
 
 
 class Setup:
-    """An agent on an MDP, ready to run on any seed. A worker on another machine makes it again from its arguments."""
+    """An agent on an MDP, ready to run on any seed. A worker on another machine makes it again from its arguments.
+
+    Its options include whether rows may be in `blocks`, and how many `threads` run at once.
+    """
 
     # The episodes that a first call can play without keeping anyone waiting.
     first_stretch = 64
@@ -81,6 +87,27 @@ class Setup:
         model = read_model(agent.prior, mdp.problem, agent.likelihood)
         self.model: Model = replace(model, blocks=options["blocks"])
         self.model.require_covering(mdp)
+        self._program: Any = None
+        self._compiling = threading.Lock()
+
+    def traced(self) -> list[Any]:
+        """The compiled functions that a run calls, traced. The last is its loop."""
+        raise NotImplementedError
+
+    @property
+    def program(self) -> Any:
+        """The loop, if it fits in memory. Each setup has its own lock, so that several compile side by side."""
+        with self._compiling:
+            if self._program is None:
+                program, threads = self.traced()[-1].lower().compile(), self.options["threads"]
+                require_program_memory(
+                    program,
+                    f"{type(self.agent).__name__} on {self.mdp!r}" + f", on {threads} threads," * (threads > 1),
+                    "Declare the prior's support, share its stages, use an epsilon above 0 or pass workers=1.",
+                    threads,
+                )
+                self._program = program
+        return self._program
 
     def new_run(self, seed: int) -> Run:
         raise NotImplementedError
@@ -98,7 +125,7 @@ class Setup:
 
     def code_digest(self) -> str:
         """A digest of what a run computes, which changes with the code of the agent or of a sampled prior."""
-        raise NotImplementedError
+        return "".join(digest_of(program.lower().as_text(), program.jaxpr) for program in self.traced())
 
     def parts(self) -> dict[str, Any]:
         """All that decides a run, besides its seed. A conjugate prior is its tables, whatever made them."""

@@ -94,7 +94,7 @@ def per_transition(
     if array.shape == (states, actions):
         return np.asarray(array)[None, :, :, None]
     if is_sparse(values) and array.shape == (states * actions, states):
-        array = array.reshape(transition_shape)
+        array = array.reshape(*transition_shape)
     by_stage = array.shape[1:] == (states, actions) and len(array) in stages
     by_transition = array.shape == transition_shape or (array.shape[1:] == transition_shape and len(array) in stages)
     if by_stage and by_transition and not staged and states > 1:
