@@ -213,3 +213,14 @@ def test_bad_arguments_are_refused(options, message):
 def test_help_imports_no_numerical_library():
     script = "import sys, bayes_pips.cli; assert not {'jax', 'numpy'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(("action", "message"), [(1, "unavailable action"), (2, "indices from 0 to 1")])
+def test_an_answer_that_cannot_be_played_is_refused(action, message):
+    class Stubborn(bp.agents.Uniform):
+        def recommend(self, state, knowledge):
+            return np.full((1, 1), action)
+
+    mdp = bp.MDP([[[1.0], [1.0]]], [[0.5, -np.inf]], horizon=1)
+    with pytest.raises(ValueError, match=message):
+        bp.simulate(mdp, Stubborn(), episodes=1, seeds=1, progress=False)

@@ -23,7 +23,7 @@ from bayes_pips.inference.online import starting_knowledge
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.io.archives import Arrays
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.planning import Parameters, Structure, policy_value
+from bayes_pips.mdp.planning import Parameters, Structure, choices, policy_value
 from bayes_pips.mdp.rollout import Simulator, rollout
 from bayes_pips.mdp.solution import Solution, solve, true_model
 from bayes_pips.parallel import Advance, next_stretch
@@ -99,8 +99,11 @@ def _play(
 
     def record(state: Any, learnt: Any) -> Records:
         knowledge, report = prior.having(learnt), agent.report(state)
-        answer, tally = agent.recommend(state, knowledge).astype(jnp.int32), knowledge.tally
-        value, regret = policy_value(world.structure, world.parameters, answer), (tally.visits * world.gaps).sum()
+        available, tally = world.structure.available, knowledge.tally
+        answer = jnp.broadcast_to(agent.recommend(state, knowledge), available.shape[:2]).astype(jnp.int32)
+        playable = (choices(world.structure, answer).any(-1) == available.any(-1)).all()
+        value = jnp.where(playable, policy_value(world.structure, world.parameters, answer), jnp.nan)
+        regret = (tally.visits * world.gaps).sum()
         numbers = jnp.array([value, regret, *(report[name] for name in sorted(report))], float)
         return Records(answer, numbers, tally._replace(counts=tally.counts.astype(jnp.int32)) if room > 1 else None)
 
@@ -171,6 +174,8 @@ class EpisodicRun(Run):
         arguments = setup.player, self.state, setup.prior, self._learnt, setup.world, self._keys, padded
         self.state, self._learnt, records = self._program(*arguments)
         self._records, self.episodes = jax.tree.map(np.asarray, records), stops[-1]
+        for unplayable in self._records.policy[np.isnan(self._records.numbers[:, 0])]:
+            setup.mdp.problem.policy(unplayable)
 
     @property
     def policy(self) -> np.ndarray:
