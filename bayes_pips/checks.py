@@ -1,6 +1,7 @@
 """Checks on scalar arguments and on sizes, shared by every layer."""
 
 import math
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -43,14 +44,14 @@ def error_chance(name: str, value: object) -> float:
     return chance
 
 
+@cache
 def memory_limit() -> float:
     """Half of the machine's memory, in bytes."""
     return psutil.virtual_memory().total / 2
 
 
-def require_program_memory(program: Any, what: str, remedy: str, threads: int = 1) -> None:
+def require_program_memory(sizes: Any, what: str, remedy: str, threads: int = 1) -> None:
     """Refuse compiled code by the sizes that the compiler has given to its arrays, if so many threads are to run it."""
-    sizes = program.memory_analysis()
     own = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
     require_memory(sizes.argument_size_in_bytes - sizes.alias_size_in_bytes + threads * own, what, remedy)
 

@@ -24,34 +24,37 @@ def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
 
 class _Compiled:
-    """A jitted function that refuses arguments for which its arrays would not fit in memory."""
+    """A jitted function that refuses arguments for which its arrays would not fit in memory.
+
+    The check takes tens of microseconds, which `unchecked` saves a caller who repeats the same shapes.
+    """
 
     def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
         # Splitting one operation over cores, or handing it to a matrix library, costs more than it saves on small
         # arrays. The cores share out whole jobs instead. XLA ignores the name of a pass that it does not have.
         options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter"}
-        self._jitted = jax.jit(function, compiler_options=options, **jit_options)
-        self._static, self._fitting = jit_options.get("static_argnums"), set[int]()
+        self.unchecked = jax.jit(function, compiler_options=options, **jit_options)
+        self._static, self._memory = jit_options.get("static_argnums"), dict[int, Any]()
         functools.update_wrapper(self, function)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._jitted, name)
+        return getattr(self.unchecked, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def memory(self, *args: Any, **kwargs: Any) -> Any:
+        """The sizes that the compiler gives its arrays. A later call finds the compilation in JAX's cache."""
         leaves, structure = jax.tree.flatten((args, kwargs))
         static = None if self._static is None else args[self._static]
-        sizes = hash((structure, static, *(getattr(leaf, "shape", None) for leaf in leaves)))
-        if sizes not in self._fitting:
-            # The call below finds this compilation in JAX's cache.
-            require_program_memory(
-                self.trace(*args, **kwargs).lower().compile(),
-                "One step of this calculation",
-                "Declare the prior's support, share its stages, merge states, or shorten the horizon.",
-            )
-            self._fitting.add(sizes)
-        return self._jitted(*args, **kwargs)
+        shapes = hash((structure, static, *(getattr(leaf, "shape", None) for leaf in leaves)))
+        if shapes not in self._memory:
+            self._memory[shapes] = self.trace(*args, **kwargs).lower().compile().memory_analysis()
+        return self._memory[shapes]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        remedy = "Declare the prior's support, share its stages, merge states, or shorten the horizon."
+        require_program_memory(self.memory(*args, **kwargs), "One step of this calculation", remedy)
+        return self.unchecked(*args, **kwargs)
 
 
 def compiled(**jit_options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit`, with a check of the memory that each new size of arguments needs."""
+    """`jax.jit`, with a check of the memory that its arguments need."""
     return functools.partial(_Compiled, **jit_options)

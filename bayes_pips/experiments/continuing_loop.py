@@ -147,9 +147,9 @@ class ContinuingSetup(Setup):
         fields: Any = (self.start, state, zero, cells, cells, zero, np.float64(0), zero, zero)
         return RunState(*fields), keys
 
-    def traced(self) -> list[Any]:
+    def calls(self) -> list[tuple[Any, ...]]:
         state, keys = self.begin(0)
-        return [_play.trace(self.agent, state, self.simulator, keys, np.zeros(_STOPS, np.int64))]
+        return [(_play, self.agent, state, self.simulator, keys, np.zeros(_STOPS, np.int64))]
 
     def new_run(self, seed: int) -> "ContinuingRun":
         return ContinuingRun(self, seed)
@@ -166,7 +166,7 @@ class ContinuingRun(Run):
 
     def _play_through(self, stops: np.ndarray) -> list[Arrays]:
         setup = self._setup
-        self._state, recorded = setup.program(setup.agent, self._state, setup.simulator, self._keys, stops)
+        self._state, recorded = _play(setup.agent, self._state, setup.simulator, self._keys, stops)
         self.episodes, (visits, *rest) = int(stops[-1]), map(np.asarray, recorded)
         columns = (visits.astype(np.int32), rest[0], *(column.astype(np.int32) for column in rest[1:]))
         return [dict(zip(Record._fields, record, strict=True)) for record in zip(*columns, strict=True)]

@@ -132,9 +132,9 @@ class EpisodicSetup(Setup):
         self._state = first_state.eval_shape(agent, self.start)
         self.reported = ["value", "regret", *sorted(jax.eval_shape(agent.report, self._state))]
 
-    def traced(self) -> list[Any]:
+    def calls(self) -> list[tuple[Any, ...]]:
         arguments = self.player, self._state, self.prior, self.start.learnt, self.world, keys_of(0)
-        return [first_state.trace(self.agent, self.start), _play.trace(*arguments, np.zeros(self.stops + 1, np.int64))]
+        return [(first_state, self.agent, self.start), (_play, *arguments, np.zeros(self.stops + 1, np.int64))]
 
     def new_run(self, seed: int) -> "EpisodicRun":
         return EpisodicRun(self, seed)
@@ -146,7 +146,7 @@ class EpisodicSetup(Setup):
 
 class EpisodicRun(Run):
     def __init__(self, setup: EpisodicSetup, seed: int) -> None:
-        self._setup, self._program, self.seed, self.episodes = setup, setup.program, seed, 0
+        self._setup, self.seed, self.episodes = setup, seed, 0
         self._keys, self._stretch = keys_of(seed), setup.first_stretch
         # The loop writes over the state and what is learnt, so each run has its own copy.
         self._learnt = jax.device_put(setup.start.learnt, may_alias=False)
@@ -172,7 +172,7 @@ class EpisodicRun(Run):
         setup, self._last = self._setup, len(stops) - 1
         padded = np.array([self.episodes, *stops, *[-1] * (setup.stops - len(stops))], np.int64)
         arguments = setup.player, self.state, setup.prior, self._learnt, setup.world, self._keys, padded
-        self.state, self._learnt, records = self._program(*arguments)
+        self.state, self._learnt, records = _play(*arguments)
         self._records, self.episodes = jax.tree.map(np.asarray, records), stops[-1]
         for unplayable in self._records.policy[np.isnan(self._records.numbers[:, 0])]:
             setup.mdp.problem.policy(unplayable)

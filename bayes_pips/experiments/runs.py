@@ -87,32 +87,30 @@ class Setup:
         model = read_model(agent.prior, mdp.problem, agent.likelihood)
         self.model: Model = replace(model, blocks=options["blocks"])
         self.model.require_covering(mdp)
-        self._program: Any = None
-        self._compiling = threading.Lock()
+        self._fits, self._compiling = False, threading.Lock()
 
-    def traced(self) -> list[Any]:
-        """The compiled functions that a run calls, traced. The last is its loop."""
+    def calls(self) -> list[tuple[Any, ...]]:
+        """Each compiled function that a run calls, followed by arguments of the right shapes. The last is its loop."""
         raise NotImplementedError
 
-    @property
-    def program(self) -> Any:
-        """The loop, if it fits in memory. Each setup has its own lock, so that several compile side by side."""
+    def compile(self) -> None:
+        """Compile the loop once, and refuse it if it would not fit. Other setups may compile at the same time."""
         with self._compiling:
-            if self._program is None:
-                program, threads = self.traced()[-1].lower().compile(), self.options["threads"]
+            if not self._fits:
+                (loop, *arguments), threads = self.calls()[-1], self.options["threads"]
                 require_program_memory(
-                    program,
+                    loop.memory(*arguments),
                     f"{type(self.agent).__name__} on {self.mdp!r}" + f", on {threads} threads," * (threads > 1),
                     "Declare the prior's support, share its stages, use an epsilon above 0 or pass workers=1.",
                     threads,
                 )
-                self._program = program
-        return self._program
+                self._fits = True
 
     def new_run(self, seed: int) -> Run:
         raise NotImplementedError
 
     def run(self, seed: int, since: Progress) -> Run:
+        self.compile()
         run = self.new_run(seed)
         if since.episodes:
             run.resume(since.state, since.episodes)
@@ -125,7 +123,8 @@ class Setup:
 
     def code_digest(self) -> str:
         """A digest of what a run computes, which changes with the code of the agent or of a sampled prior."""
-        return "".join(digest_of(program.lower().as_text(), program.jaxpr) for program in self.traced())
+        programs = (function.trace(*arguments) for function, *arguments in self.calls())
+        return "".join(digest_of(program.lower().as_text(), program.jaxpr) for program in programs)
 
     def parts(self) -> dict[str, Any]:
         """All that decides a run, besides its seed. A conjugate prior is its tables, whatever made them."""

@@ -59,6 +59,7 @@ class StudyState:
     knowledge: Knowledge
     reviewed: int
     unlearnt: Batch | None = None
+    has_proposed: bool = False
 
     @cached_property
     @in_float64
@@ -102,10 +103,12 @@ class StudyState:
         state, knowledge, unlearnt, policies = self.state, self.knowledge, self.unlearnt, []
         player, least_std = self.assumptions.player, self.assumptions.unchecked_std
         for episode in range(first, first + count):
-            policy, state, knowledge = propose(player, state, knowledge, unlearnt, keys, episode, least_std)
+            policy, state, knowledge = propose(
+                player, state, knowledge, unlearnt, keys, episode, least_std, self.has_proposed
+            )
             unlearnt = None
             policies.append(np.asarray(policy)[:, : len(self.observations.starts)])
-        return np.array(policies), replace(self, state=state, knowledge=knowledge, unlearnt=None)
+        return np.array(policies), replace(self, state=state, knowledge=knowledge, unlearnt=None, has_proposed=True)
 
     def answers(self) -> tuple[np.ndarray, np.ndarray]:
         return jax.device_get(answers(self.agent, *self.current))

@@ -70,11 +70,23 @@ def _propose(
 
 
 def propose(
-    agent: Agent, state: Any, knowledge: Knowledge, unlearnt: Batch | None, keys: Keys, episode: int, least_std: float
+    agent: Agent,
+    state: Any,
+    knowledge: Knowledge,
+    unlearnt: Batch | None,
+    keys: Keys,
+    episode: int,
+    least_std: float,
+    fits: bool,
 ) -> tuple[Policy, Any, Knowledge]:
-    """Learn from one episode, if there is one, and begin the next. One compiled call costs half as much as two."""
+    """Learn from one episode, if there is one, and begin the next. One compiled call costs half as much as two.
+
+    `fits` says that an earlier call with these shapes had the memory.
+    """
     batch = np.zeros((1, 5, len(knowledge.structure.available))) if unlearnt is None else unlearnt
-    policy, state, learnt = _propose(agent, state, knowledge, batch, keys, episode, least_std)
+    policy, state, learnt = (_propose.unchecked if fits else _propose)(
+        agent, state, knowledge, batch, keys, episode, least_std
+    )
     return policy, state, knowledge.having(learnt)
 
 
