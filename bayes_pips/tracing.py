@@ -10,10 +10,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 
 def _constants(value: Any) -> Iterator[Any]:
-    if isinstance(value, ClosedJaxpr):
-        yield from _constants([*value.consts, value.jaxpr])
-    elif isinstance(value, Jaxpr):
-        yield from _constants([*value.outvars, *([*step.invars, *step.params.values()] for step in value.eqns)])
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        # The two are one class in later releases of JAX.
+        body = getattr(value, "jaxpr", value)
+        steps = ([*step.invars, *step.params.values()] for step in body.eqns)
+        yield from _constants([*getattr(value, "consts", ()), *body.outvars, *steps])
     elif isinstance(value, list | tuple):
         for entry in value:
             yield from _constants(entry)
