@@ -110,9 +110,8 @@ class ConjugatePrior:
         if len(self.reward_low) == 1 and not self.knows_rewards:
             listings["rewards"] = (cells := np.nonzero(mdp.outcomes.available)), mdp.mean_rewards[cells]
         for name, (where, values) in listings.items():
-            group = np.unique(np.ravel_multi_index(where[1:], mdp.outcomes.shape[1 : len(where)]), return_inverse=True)[
-                1
-            ]
+            keys = np.ravel_multi_index(where[1:], mdp.outcomes.shape[1 : len(where)])
+            _, group = np.unique(keys, return_inverse=True)
             greatest = np.full(len(values), -np.inf)
             np.maximum.at(greatest, group, values)
             if (differs := ~np.isclose(values, greatest[group], atol=1e-12)).any():

@@ -83,19 +83,19 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
     found = _Dependencies(with_noise_site(prior), problem)
     if found.known_rewards and not family.has_noise:
         raise ValueError(f"A prior that knows the rewards has no use for the likelihood {likelihood!r}. Leave it out.")
-    conjugate = found.cells is not None and not found.hyperparameters
-    if found.cells is not None and conjugate:
-        _check_values(found.cells)
+    conjugate = None if found.hyperparameters else found.cells
+    if conjugate is not None:
+        _check_values(conjugate)
         if method == "auto":
-            return Model(prior, problem, "conjugate", found.cells, has_factor=found.has_factor)
+            return Model(prior, problem, "conjugate", conjugate, has_factor=found.has_factor)
     require_memory(
         40.0 * problem.available.size * problem.states,
         f"Sampling a prior over {problem.states:,} states, {problem.actions:,} actions and {problem.horizon:,} stages",
         "Use a conjugate prior with a declared support, shorten the horizon, or merge states.",
     )
     program = Program(with_noise_site(prior), problem)
-    if found.cells is not None and conjugate:
-        cells = ConjugatePrior(*(as_array(getattr(found.cells, part.name)) for part in fields(ConjugatePrior)))
+    if conjugate is not None:
+        cells = ConjugatePrior(*(as_array(getattr(conjugate, part.name)) for part in fields(ConjugatePrior)))
         return Model(prior, problem, "nuts", cells, has_factor=found.has_factor, program=program)
     collapsed = found.collapses and method == "auto"
     return Model(

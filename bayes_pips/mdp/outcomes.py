@@ -101,8 +101,7 @@ def group_outcomes(shape: tuple[int, int, int], listed: Listing, labels: Labels)
 
     def refuse(faulty: np.ndarray, fault: str) -> None:
         if faulty.any():
-            stage, state, action = (int(axis[faulty.argmax()]) for axis in listed[:3])
-            raise ValueError(f"At {labels.cell(stage if shape[0] > 1 else None, state, action)}, {fault}.")
+            raise ValueError(f"At {labels.first_of(listed, faulty, shape[0])}, {fault}.")
 
     forbidden = np.isneginf(listed.reward)
     if forbidden.any():
