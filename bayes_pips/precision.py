@@ -31,8 +31,12 @@ class _Compiled:
 
     def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
         # Splitting one operation over cores, or handing it to a matrix library, costs more than it saves on small
-        # arrays. The cores share out whole jobs instead. XLA ignores the name of a pass that it does not have.
-        options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter"}
+        # arrays, and so does running operations side by side. The cores share out whole jobs instead. XLA ignores
+        # the name of a pass that it does not have.
+        options = {
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter",
+            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        }
         self.unchecked = jax.jit(function, compiler_options=options, **jit_options)
         self._static, self._memory = jit_options.get("static_argnums"), dict[int, Any]()
         functools.update_wrapper(self, function)

@@ -36,7 +36,7 @@ EPISODES = {"PSRL": {(7, 2, 12): 2_000, (26, 6, 18): 200}, "UCBVI": {(7, 2, 12):
 
 def ours(name, mdp, episodes, seeds):
     agent = getattr(bp.agents, name)()
-    bp.simulate(mdp, agent, episodes=20, seeds=1, progress=False)
+    bp.simulate(mdp, agent, episodes=20, seeds=seeds, progress=False)
     started = time.process_time()
     bp.simulate(mdp, agent, episodes=episodes, seeds=seeds, progress=False)
     return episodes * seeds / (time.process_time() - started)

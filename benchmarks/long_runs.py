@@ -30,10 +30,10 @@ def overhead(episodes: int = 5000, seeds: int = 32) -> None:
     mdp, agent = bp.environments.river_swim(), bp.agents.PSRL()
     setup = EpisodicSetup(mdp, agent, blocks=True, threads=1)
     options = {"episodes": episodes, "seeds": seeds, "progress": False}
-    list(setup.new_run(0).play(1, [], int))
+    list(setup.new_run([0]).play(1, [], int))
     with tempfile.TemporaryDirectory() as folder:
         ways = {
-            "the bare loop": lambda: [list(setup.new_run(seed).play(episodes, [], int)) for seed in range(seeds)],
+            "the bare loop": lambda: [list(setup.new_run([seed]).play(episodes, [], int)) for seed in range(seeds)],
             "simulate": lambda: bp.simulate(mdp, agent, **options),
             "simulate with a folder": lambda: bp.simulate(mdp, agent, folder=folder, **options),
             "sweep with a folder": lambda: bp.sweep(mdp, agent, folder=folder, **options),

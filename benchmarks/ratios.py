@@ -20,7 +20,7 @@ def cpu_seconds(call):
 
 
 def episode_cost(mdp, agent, episodes, seeds):
-    bp.simulate(mdp, agent, episodes=2, seeds=1, progress=False)
+    bp.simulate(mdp, agent, episodes=2, seeds=seeds, progress=False)
     run = {"episodes": episodes, "seeds": seeds, "checkpoints": 1, "progress": False}
     return cpu_seconds(lambda: bp.simulate(mdp, agent, **run)) / episodes / seeds
 
@@ -62,7 +62,7 @@ import os, sys, time
 os.sched_setaffinity(0, map(int, sys.argv[1:]))
 import bayes_pips as bp
 mdp, agent = bp.environments.river_swim(), bp.agents.PSRL()
-bp.simulate(mdp, agent, episodes=2, seeds=1, progress=False)
+bp.simulate(mdp, agent, episodes=2, seeds=64, progress=False)
 for checkpoints in (1, 20):
     started = time.perf_counter()
     bp.simulate(mdp, agent, episodes=5000, seeds=64, checkpoints=checkpoints, progress=False)

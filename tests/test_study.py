@@ -86,12 +86,12 @@ def test_a_study_and_the_compiled_loop_reach_the_same_state(agent):
         study.tell(
             {"step": [0, 1, 2], "state": states, "action": actions, "reward": rewards, "next_state": next_states}
         )
-    run = EpisodicSetup(DENSE, study.certifier.agent, blocks=True, threads=1).new_run(5)
+    run = EpisodicSetup(DENSE, study.certifier.agent, blocks=True, threads=1).new_run([5])
     list(run.play(300, [], lambda _: None))
     jax.tree.map(
-        np.testing.assert_array_equal, *map(jax.tree.leaves, (study._state.current, (run.state, run.knowledge)))
+        np.testing.assert_array_equal, *map(jax.tree.leaves, (study._state.current, (run._state, run.knowledge)))
     )
-    np.testing.assert_array_equal(study.recommend(), run.policy)
+    np.testing.assert_array_equal(study.recommend(), run.policies[0])
 
 
 def test_late_shuffled_and_batched_episodes_count_once_each_and_compile_nothing():

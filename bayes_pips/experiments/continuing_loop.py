@@ -131,7 +131,7 @@ def _play(
 
 
 class ContinuingSetup(Setup):
-    """Its rows are never in blocks, as UCRL2 sorts whole rows."""
+    """Its rows are never in blocks, as UCRL2 sorts whole rows. Its seeds replan at different steps, and run alone."""
 
     agent: ContinuingAgent
     first_stretch = 1024
@@ -151,8 +151,8 @@ class ContinuingSetup(Setup):
         state, keys = self.begin(0)
         return [(_play, self.agent, state, self.simulator, keys, np.zeros(_STOPS, np.int64))]
 
-    def new_run(self, seed: int) -> "ContinuingRun":
-        return ContinuingRun(self, seed)
+    def new_run(self, seeds: Sequence[int]) -> "ContinuingRun":
+        return ContinuingRun(self, *seeds)
 
     @property
     def run_bytes(self) -> int:
@@ -164,14 +164,14 @@ class ContinuingRun(Run):
         self._setup, self._stretch, self.episodes = setup, setup.first_stretch, 0
         self._state, self._keys = setup.begin(seed)
 
-    def _play_through(self, stops: np.ndarray) -> list[Arrays]:
+    def _play_through(self, stops: np.ndarray) -> list[list[Arrays]]:
         setup = self._setup
         self._state, recorded = _play(setup.agent, self._state, setup.simulator, self._keys, stops)
         self.episodes, (visits, *rest) = int(stops[-1]), map(np.asarray, recorded)
         columns = (visits.astype(np.int32), rest[0], *(column.astype(np.int32) for column in rest[1:]))
-        return [dict(zip(Record._fields, record, strict=True)) for record in zip(*columns, strict=True)]
+        return [[dict(zip(Record._fields, record, strict=True))] for record in zip(*columns, strict=True)]
 
-    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, list[Arrays]]]:
         times = np.array(checkpoints, np.int64)
         while len(times) or self.episodes < goal:
             started, before = time.perf_counter(), self.episodes
@@ -183,12 +183,12 @@ class ContinuingRun(Run):
             times = times[reached:]
             advance(self.episodes - before)
 
-    def record(self) -> Arrays:
+    def records(self) -> list[Arrays]:
         return self._play_through(np.full(_STOPS, self.episodes))[0]
 
-    def snapshot(self) -> Arrays:
-        return snapshot(self._state._replace(knowledge=None), self._state.knowledge, self._setup.start)  # type: ignore[arg-type]
+    def snapshots(self) -> list[Arrays]:
+        return [snapshot(self._state._replace(knowledge=None), self._state.knowledge, self._setup.start)]  # type: ignore[arg-type]
 
-    def resume(self, arrays: Arrays, episodes: int) -> None:
-        state, knowledge = restored(arrays, self._state._replace(knowledge=None), self._setup.start)  # type: ignore[arg-type]
+    def resume(self, snapshots: Sequence[Arrays], episodes: int) -> None:
+        state, knowledge = restored(snapshots[0], self._state._replace(knowledge=None), self._setup.start)  # type: ignore[arg-type]
         self._state, self.episodes = state._replace(knowledge=knowledge), episodes

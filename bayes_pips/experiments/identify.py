@@ -108,8 +108,8 @@ class _Identification(EpisodicSetup):
         target_policy(mdp, self.model.knowledge(mdp.likelihood_std), None, self.certifier.epsilon)
         self.system = {"reachable": self.solution.reachable, "correlation": _correlation(mdp, agent.likelihood)}
 
-    def new_run(self, seed: int) -> "_CheckedRun":
-        return _CheckedRun(self, seed)
+    def new_run(self, seeds: Sequence[int]) -> "_CheckedRun":
+        return _CheckedRun(self, seeds)
 
     def parts(self) -> dict[str, Any]:
         certifier = self.certifier
@@ -117,23 +117,23 @@ class _Identification(EpisodicSetup):
 
 
 class _CheckedRun(EpisodicRun):
-    """Its records are the stopping rule's verdicts, and it ends at the first certificate."""
+    """Its records are the stopping rule's verdicts, and it ends at the first certificate. It has one seed."""
 
     _setup: _Identification
 
-    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
-        setup = self._setup
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, list[Arrays]]]:
+        setup, (seed,) = self._setup, self.seeds
         for episodes in checkpoints:
             yield from super().play(episodes, (), advance)
             last = episodes == setup.options["limit"]
-            verdict = setup.certifier.check(self.knowledge, self.policy, episodes, self.seed, last, **setup.system)
-            yield episodes, _as_record(verdict)
+            verdict = setup.certifier.check(self.knowledge, self.policies[0], episodes, seed, last, **setup.system)
+            yield episodes, [_as_record(verdict)]
             if verdict:
                 return
         yield from super().play(goal, (), advance)
 
-    def record(self) -> Arrays:
-        return _as_record(withheld(self.policy, self.episodes, _INTERRUPTED))
+    def records(self) -> list[Arrays]:
+        return [_as_record(withheld(policy, self.episodes, _INTERRUPTED)) for policy in self.policies]
 
 
 class _Verdicts(Recorder):

@@ -7,11 +7,13 @@ import bisect
 import threading
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 from tqdm import tqdm
@@ -30,25 +32,28 @@ _COHORT_BYTES = 2e8
 
 
 class _Lane:
-    """One run, live in this process or as a snapshot. The lock keeps it from being read while a thread plays it."""
+    """One run, live in this process or as snapshots. The lock keeps it from being read while a thread plays it.
 
-    def __init__(self, recorder: Recorder, job: Job, save_every: float) -> None:
-        self.recorder, self.job, self._save_every, self._lock = recorder, job, save_every, threading.RLock()
-        self.setup, self._seed = recorder.setups[job[0]], recorder.seeds[job[1]]
-        self._since = recorder.load(job)
+    Its jobs have one agent, have come equally far, and lack the same records.
+    """
+
+    def __init__(self, recorder: Recorder, since: dict[Job, Progress], save_every: float) -> None:
+        self.recorder, self.jobs, self._since = recorder, list(since), list(since.values())
+        self.setup, self._seeds = recorder.setups[self.jobs[0][0]], [recorder.seeds[seed] for _, seed in self.jobs]
         self._run: Run | None = None
+        self._save_every, self._lock = save_every, threading.RLock()
         self._unsaved, self._saved_at = False, time.monotonic()
 
     @property
     def episodes(self) -> int:
-        return self._since.episodes if self._run is None else self._run.episodes
+        return self._since[0].episodes if self._run is None else self._run.episodes
 
     @property
     def finished(self) -> bool:
-        return not self.recorder.missing(self.job)
+        return not self.recorder.missing(self.jobs[0])
 
     def _due(self, goal: int) -> list[int]:
-        missing = self.recorder.missing(self.job)
+        missing = self.recorder.missing(self.jobs[0])
         return missing[: bisect.bisect_right(missing, goal)]
 
     def needs(self, goal: int) -> bool:
@@ -56,41 +61,54 @@ class _Lane:
 
     def _started(self) -> Run:
         if self._run is None:
-            self._run, self._since = self.setup.run(self._seed, self._since), Progress()
+            self._run, self._since = self.setup.run(self._seeds, self._since), []
         return self._run
 
-    def record(self) -> Arrays:
+    def latest(self) -> dict[Job, tuple[int, Arrays]]:
         with self._lock:
-            return self._started().record()
+            records = self._started().records()
+        return {job: (self.episodes, record) for job, record in zip(self.jobs, records, strict=True)}
 
     def play(self, advance: Advance, goal: int) -> None:
         def advanced(episodes: int) -> None:
             self._unsaved = True
             if time.monotonic() - self._saved_at >= self._save_every:
                 self.save()
-            advance(episodes)
+            advance(episodes * len(self.jobs))
 
         with self._lock:
-            for episode, record in self._started().play(goal, self._due(goal), advanced):
-                self.recorder.record(self.job, episode, record)
+            for episode, records in self._started().play(goal, self._due(goal), advanced):
+                for job, record in zip(self.jobs, records, strict=True):
+                    self.recorder.record(job, episode, record)
                 self._unsaved = True
             if self.finished:
                 self.save()
-                self._since, self._run = Progress(self.episodes), None
+                self._since, self._run = [Progress(self.episodes)], None
 
     def task(self, goal: int) -> tuple[Any, ...]:
         """The arguments of `play_elsewhere`, after the setup."""
-        return self._seed, self._since, goal, self._due(goal)
+        return *self._seeds, *self._since, goal, self._due(goal)
 
     def collect(self, progress: Progress) -> None:
-        self.recorder.save(self.job, progress)
-        self._since = Progress(progress.episodes) if self.finished else replace(progress, records={})
+        self.recorder.save(self.jobs[0], progress)
+        self._since = [Progress(progress.episodes) if self.finished else replace(progress, records={})]
 
     def save(self) -> None:
         with self._lock:
             if self._run is not None and self._unsaved and self.recorder.folder is not None:
-                self.recorder.save(self.job, Progress.of(self._run, {}))
+                for job, progress in zip(self.jobs, Progress.of(self._run), strict=True):
+                    self.recorder.save(job, progress)
             self._unsaved, self._saved_at = False, time.monotonic()
+
+
+def _lanes(recorder: Recorder, agent: int, seeds: Sequence[int], save_every: float) -> Iterator[_Lane]:
+    """An agent's seeds, in batches of those that can go on together."""
+    alike, size = defaultdict[Any, list[tuple[Job, Progress]]](list), recorder.setups[agent].batch
+    for job in product([agent], seeds):
+        progress = recorder.load(job)
+        alike[progress.episodes, *recorder.missing(job)].append((job, progress))
+    for group in alike.values():
+        yield from (_Lane(recorder, dict(group[at : at + size]), save_every) for at in range(0, len(group), size))
 
 
 class Runner:
@@ -102,12 +120,12 @@ class Runner:
     """
 
     def __init__(self, executor: Any, workers: int | None, save_every: float, progress: bool) -> None:
-        self._executor, self._workers, self._progress = executor, core_count(workers), progress
+        self._executor, self.workers, self._progress = executor, core_count(workers), progress
         self._save_every, self._packed = number("save_every", save_every), cache(packed)
         self._lanes: list[_Lane] = []
 
     @property
-    def _is_local(self) -> bool:
+    def is_local(self) -> bool:
         return self._executor is None or isinstance(self._executor, ThreadPoolExecutor)
 
     def play(self, recorders: Sequence[Recorder], unit: str = "episodes") -> None:
@@ -129,26 +147,28 @@ class Runner:
 
     def _cohorts(self, recorders: Sequence[Recorder]) -> Iterator[list[_Lane]]:
         """The runs, in groups of whole seeds that fit in memory and fill the cores."""
-        setups, cores = [setup for recorder in recorders for setup in recorder.setups], self._workers
-        room = _COHORT_BYTES if self._is_local else memory_limit() / 4
+        setups = [setup for recorder in recorders for setup in recorder.setups]
+        room, batch = _COHORT_BYTES if self.is_local else memory_limit() / 4, max(setup.batch for setup in setups)
         fitting, seeds = int(room / sum(setup.run_bytes for setup in setups)), range(len(recorders[0].seeds))
-        size = max(fitting // cores * cores, fitting % cores, -(-cores // len(setups)))
+        busy = self.workers * batch
+        size = max(fitting // busy * busy, fitting % busy // batch * batch, -(-self.workers // len(setups)) * batch)
         for first in seeds[::size]:
-            # Alternating the agents lets their loops compile side by side.
-            yield [
-                _Lane(recorder, (agent, seed), self._save_every)
-                for seed in seeds[first : first + size]
+            lanes = [
+                lane
                 for recorder in recorders
                 for agent in range(len(recorder.setups))
+                for lane in _lanes(recorder, agent, seeds[first : first + size], self._save_every)
             ]
+            # Alternating the agents lets their loops compile side by side.
+            yield sorted(lanes, key=lambda lane: lane.jobs[0][1])
 
     def _play_cohort(self) -> None:
         end, self._goal = self._lanes[0].recorder.times[-1], 0
         stride = min(min(lane.setup.first_stretch, lane.recorder.times[0]) for lane in self._lanes)
         while unfinished := [lane for lane in self._lanes if not lane.finished]:
             started, slowest = time.perf_counter(), min(lane.episodes for lane in unfinished)
-            self._play_round(end if self._is_local and not self._level else min(slowest + stride, end))
-            seconds = max(_ROUND_SECONDS, _SECONDS_PER_RUN * len(unfinished)) if self._is_local else self._save_every
+            self._play_round(end if self.is_local and not self._level else min(slowest + stride, end))
+            seconds = max(_ROUND_SECONDS, _SECONDS_PER_RUN * len(unfinished)) if self.is_local else self._save_every
             pace = seconds / (time.perf_counter() - started)
             stride = max(
                 int((self._goal - slowest) * pace),
@@ -159,8 +179,8 @@ class Runner:
 
     def _play_round(self, goal: int) -> None:
         self._goal, lanes = goal, [lane for lane in self._lanes if lane.needs(goal)]
-        if self._is_local:
-            run_on_threads(partial(_Lane.play, goal=goal), lanes, self._bar, self._workers, self._executor)
+        if self.is_local:
+            run_on_threads(partial(_Lane.play, goal=goal), lanes, self._bar, self.workers, self._executor)
             return
         try:
             self._play_elsewhere(self._executor, lanes, goal)
@@ -189,13 +209,13 @@ class Runner:
 
     def _cut_short(self, recorders: Sequence[Recorder]) -> bool:
         """Keep the seeds of earlier cohorts, or else this one's as far as they came. Says if anything is kept."""
-        seeds = sorted({lane.job[1] for lane in self._lanes})
+        seeds = sorted({seed for lane in self._lanes for _, seed in lane.jobs})
         earlier = seeds[0] > 0 and self._level
-        now = [] if earlier or not self._is_local else self._catch_up()
+        now = [] if earlier or not self.is_local else self._catch_up()
         kept = [
             recorder.cut_short(
                 recorder.finished_seeds() if earlier else seeds,
-                {lane.job: (lane.episodes, lane.record()) for lane in now if lane.recorder is recorder},
+                {job: latest for lane in now if lane.recorder is recorder for job, latest in lane.latest().items()},
             )
             for recorder in recorders
         ]

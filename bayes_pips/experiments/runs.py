@@ -33,35 +33,36 @@ def _software_digest() -> str:
 
 
 class Run:
-    """One agent on one seed. On a continuing task, `episodes` counts steps.
+    """One agent on a batch of seeds, which are all at one episode. On a continuing task, `episodes` counts steps.
 
-    A run depends on its seed alone: not on the other runs, on its checkpoints or on where it was paused.
+    What a seed does depends on that seed alone: not on its batch, on its checkpoints or on where it was paused.
+    Records and snapshots come in lists, with an entry for each seed.
     """
 
     episodes: int
 
-    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, Arrays]]:
+    def play(self, goal: int, checkpoints: Sequence[int], advance: Advance) -> Iterator[tuple[int, list[Arrays]]]:
         """Play up to the goal, and give the records at these checkpoints on the way.
 
         Each stretch is reported to `advance`, which may raise to stop the run there.
         """
         raise NotImplementedError
 
-    def record(self) -> Arrays:
+    def records(self) -> list[Arrays]:
         """What there is to record now."""
         raise NotImplementedError
 
-    def snapshot(self) -> Arrays:
+    def snapshots(self) -> list[Arrays]:
         raise NotImplementedError
 
-    def resume(self, arrays: Arrays, episodes: int) -> None:
-        """Take up a snapshot that a run with the same setup and seed made after this many episodes."""
+    def resume(self, snapshots: Sequence[Arrays], episodes: int) -> None:
+        """Take up the snapshots that runs with the same setup and seeds made after this many episodes."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Progress:
-    """A run after some episodes, as data: its snapshot, its records by episode, and the software that played it."""
+    """One seed after some episodes, as data: its snapshot, its records by episode, and the software that played it."""
 
     episodes: int = 0
     state: Arrays = field(default_factory=dict)
@@ -69,8 +70,8 @@ class Progress:
     releases: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, run: Run, records: dict[int, Arrays]) -> "Progress":
-        return cls(run.episodes, run.snapshot(), records, frozenset([current_release()]))
+    def of(cls, run: Run) -> list["Progress"]:
+        return [cls(run.episodes, state, {}, frozenset([current_release()])) for state in run.snapshots()]
 
 
 class Setup:
@@ -81,6 +82,8 @@ class Setup:
 
     # The episodes that a first call can play without keeping anyone waiting.
     first_stretch = 64
+    # The most seeds that one run plays.
+    batch = 1
 
     def __init__(self, mdp: MDP, agent: Agent, **options: Any) -> None:
         self.mdp, self.agent, self.options = mdp, agent, options
@@ -106,19 +109,19 @@ class Setup:
                 )
                 self._fits = True
 
-    def new_run(self, seed: int) -> Run:
+    def new_run(self, seeds: Sequence[int]) -> Run:
         raise NotImplementedError
 
-    def run(self, seed: int, since: Progress) -> Run:
+    def run(self, seeds: Sequence[int], since: Sequence[Progress]) -> Run:
         self.compile()
-        run = self.new_run(seed)
-        if since.episodes:
-            run.resume(since.state, since.episodes)
+        run = self.new_run(seeds)
+        if since[0].episodes:
+            run.resume([progress.state for progress in since], since[0].episodes)
         return run
 
     @property
     def run_bytes(self) -> int:
-        """The memory that one run holds between its episodes."""
+        """The memory that one seed holds between its episodes."""
         raise NotImplementedError
 
     def code_digest(self) -> str:

@@ -22,7 +22,6 @@ from bayes_pips.io.files import FilePath, holding
 from bayes_pips.io.results import stamp
 from bayes_pips.io.visited import CELL, DENSE_VARIABLES, RUN, as_dense, as_listed, visited_variables, with_dense_views
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.parallel import core_count
 from bayes_pips.precision import in_float64
 
 # Statistics that would take more than this many bytes in full are held only where the runs have been.
@@ -86,10 +85,13 @@ class Simulation(NamedTuple):
 class SimulationRecorder(Recorder):
     setups: list[EpisodicSetup]  # type: ignore[assignment]
 
-    def __init__(self, plan: Simulation, folder: FilePath | None, workers: int | None) -> None:
+    def __init__(self, plan: Simulation, folder: FilePath | None, runner: Runner) -> None:
         self._mdp, self._listed, self._policy_type = plan.mdp, plan.listed, plan.policy_type
-        threads = min(core_count(workers), plan.runs)
-        setup_for = partial(EpisodicSetup, plan.mdp, truth=solved(plan.mdp), listed=self._listed, threads=threads)
+        threads = min(runner.workers, plan.runs)
+        # A batch must not leave a core idle.
+        spare = min(len(plan.seeds), plan.runs // threads) if runner.is_local else None
+        options: dict[str, Any] = {"listed": self._listed, "threads": threads, "seeds_a_thread": spare}
+        setup_for = partial(EpisodicSetup, plan.mdp, truth=solved(plan.mdp), **options)
         super().__init__(setup_for, plan.agents, plan.seeds, plan.times, folder, plan.exact)
 
     def _stored(self, job: Job, index: int, record: Arrays) -> Arrays:
@@ -169,7 +171,7 @@ def simulate(
         Runner(executor, workers, save_every, progress),
     )
     with holding(folder):
-        recorder = SimulationRecorder(plan, folder, workers)
+        recorder = SimulationRecorder(plan, folder, runner)
         runner.play([recorder])
     if recorder.interrupted:
         warn_of_interruption(f"only {recorder.extent()}", folder)

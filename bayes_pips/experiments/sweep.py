@@ -67,7 +67,7 @@ def sweep(
             own_folder = None if folder is None else Path(folder, file_name(name))
             held.enter_context(holding(own_folder))
             try:
-                recorders[name] = SimulationRecorder(plan, own_folder, workers)
+                recorders[name] = SimulationRecorder(plan, own_folder, runner)
             except ValueError as error:
                 raise ValueError(f"On the MDP {name!r}: {error}") from error
         runner.play(list(recorders.values()))

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 from uuid import uuid4
@@ -58,5 +59,7 @@ def _unpacked(setup: bytes) -> Setup:
 
 @in_float64
 def play_elsewhere(setup: bytes, seed: int, since: Progress, goal: int, checkpoints: Sequence[int]) -> Progress:
-    run = _unpacked(setup).run(seed, since)
-    return Progress.of(run, dict(run.play(goal, checkpoints, lambda _: None)))
+    """Each job is one seed, so that a cluster of any size is kept busy."""
+    run = _unpacked(setup).run([seed], [since])
+    records = {episode: record for episode, (record,) in run.play(goal, checkpoints, lambda _: None)}
+    return replace(Progress.of(run)[0], records=records)

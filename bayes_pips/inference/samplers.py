@@ -30,8 +30,15 @@ def random_key(generator: np.random.Generator, *, wide: bool = False) -> PRNGKey
 
     A `wide` key has 64 bits in place of 32, so that billions of keys derived from it stay distinct.
     """
-    words: Any = generator.integers(2**32, size=1 + wide, dtype=np.uint32)
-    return jax.random.wrap_key_data(words, impl="philox4x32" if wide else "philox2x32")
+    return as_key(key_words(generator, wide=wide))
+
+
+def key_words(generator: np.random.Generator, *, wide: bool = False) -> np.ndarray:
+    return generator.integers(2**32, size=1 + wide, dtype=np.uint32)
+
+
+def as_key(words: Any) -> PRNGKeyArray:
+    return jax.random.wrap_key_data(words, impl="philox4x32" if words.shape[-1] > 1 else "philox2x32")
 
 
 def uniform_pair(key: PRNGKeyArray, shape: tuple[int, ...], precision: Any) -> tuple[Array, Array]:
