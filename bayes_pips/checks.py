@@ -1,11 +1,7 @@
-"""Checks on scalar arguments and on sizes, shared by every layer."""
+"""Checks on scalar arguments, shared by every layer."""
 
 import math
-from functools import cache
 from numbers import Integral, Real
-from typing import Any
-
-import psutil
 
 
 class KeywordError(ValueError):
@@ -42,24 +38,3 @@ def error_chance(name: str, value: object) -> float:
     if (chance := number(name, value, positive=True)) >= 1:
         raise ValueError(f"{name} is the chance of an error, and must be below 1, not {value!r}.")
     return chance
-
-
-@cache
-def memory_limit() -> float:
-    """Half of the machine's memory, in bytes."""
-    return psutil.virtual_memory().total / 2
-
-
-def require_program_memory(sizes: Any, what: str, remedy: str, threads: int = 1) -> None:
-    """Refuse compiled code by the sizes that the compiler has given to its arrays, if so many threads are to run it."""
-    own = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
-    require_memory(sizes.argument_size_in_bytes - sizes.alias_size_in_bytes + threads * own, what, remedy)
-
-
-def require_memory(size: float, what: str, remedy: str) -> None:
-    """Refuse a job of `size` bytes before it starts, if it needs more than the limit."""
-    if size > (limit := memory_limit()):
-        raise ValueError(
-            f"{what} would need about {size / 1e9:,.1f} GB of memory, and the limit is "
-            f"{limit / 1e9:,.1f} GB (half of this machine's). {remedy}"
-        )

@@ -5,19 +5,20 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
-from bayes_pips.checks import require_program_memory
+from bayes_pips.memory import calls, require_memory
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def in_float64(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run `function` in 64-bit mode. The mode belongs to a thread, so each worker needs this too."""
+    """Run `function` in 64-bit mode, and count its memory. The mode belongs to a thread, so workers need this too."""
 
     @functools.wraps(function)
     def scoped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), calls:
             return function(*args, **kwargs)
 
     return scoped
@@ -38,24 +39,28 @@ class _Compiled:
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         }
         self.unchecked = jax.jit(function, compiler_options=options, **jit_options)
-        self._static, self._memory = jit_options.get("static_argnums"), dict[int, Any]()
+        self._static, self._memory = jit_options.get("static_argnums"), dict[int, int]()
         functools.update_wrapper(self, function)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unchecked, name)
 
-    def memory(self, *args: Any, **kwargs: Any) -> Any:
-        """The sizes that the compiler gives its arrays. A later call finds the compilation in JAX's cache."""
+    def memory(self, *args: Any, **kwargs: Any) -> int:
+        """The bytes that a call allocates. A later call finds the compilation in JAX's cache."""
         leaves, structure = jax.tree.flatten((args, kwargs))
         static = None if self._static is None else args[self._static]
         shapes = hash((structure, static, *(getattr(leaf, "shape", None) for leaf in leaves)))
         if shapes not in self._memory:
-            self._memory[shapes] = self.trace(*args, **kwargs).lower().compile().memory_analysis()
+            # Compiling takes memory too, so the count starts here at the latest.
+            calls.held()
+            sizes = self.trace(*args, **kwargs).lower().compile().memory_analysis()
+            copied = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
+            self._memory[shapes] = sizes.temp_size_in_bytes + sizes.output_size_in_bytes + copied
         return self._memory[shapes]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         remedy = "Declare the prior's support, share its stages, merge states, or shorten the horizon."
-        require_program_memory(self.memory(*args, **kwargs), "One step of this calculation", remedy)
+        require_memory(self.memory(*args, **kwargs), "One step of this calculation", remedy)
         return self.unchecked(*args, **kwargs)
 
 

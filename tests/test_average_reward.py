@@ -11,7 +11,8 @@ import bayes_pips as bp
 from bayes_pips.agents.continuing_psrl import best_policy
 from bayes_pips.agents.ucrl2 import ConfidenceSet, extended_value_iteration, inner_maximum
 from bayes_pips.mdp.layout import Layout
-from bayes_pips.mdp.planning import Parameters, Structure
+from bayes_pips.mdp.planning import Parameters, Structure, optimal_policy
+from bayes_pips.mdp.policy_iteration import AverageReward
 from bayes_pips.precision import in_float64
 
 STATES, ACTIONS = 4, 2
@@ -184,6 +185,18 @@ def test_a_draw_is_planned_with_its_restarts_payoffs_and_available_actions():
         rewards = np.where(available[0], rewards, -1e6)
         assert available[0, ALL, policy].all()
         np.testing.assert_allclose(gains_of(rows, rewards, np.asarray(policy)), best_gains(rows, rewards), atol=1e-6)
+
+
+def test_the_planner_follows_the_criterion():
+    generator, plan, myopic = np.random.default_rng(5), in_float64(jax.jit(optimal_policy)), 0
+    for _ in range(20):
+        rows, rewards = sparse_case(generator)
+        draw = Parameters(rows[None], rewards[None])
+        policy = np.asarray(plan(STRUCTURE._replace(criterion=AverageReward()), draw)[0])
+        np.testing.assert_allclose(gains_of(rows, rewards, policy), best_gains(rows, rewards), atol=1e-5)
+        np.testing.assert_array_equal(plan(STRUCTURE, draw)[0], rewards.argmax(-1))
+        myopic += (policy == rewards.argmax(-1)).all()
+    assert myopic < 20
 
 
 def test_a_draw_gets_the_best_policy_from_every_state_even_if_it_is_not_communicating():

@@ -10,6 +10,7 @@ import bayes_pips as bp
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "checks",
+    "memory",
     "precision",
     "tracing",
     "parallel",

@@ -231,7 +231,7 @@ def test_faulty_stages_are_named(read, row, cause):
 
 
 def test_an_oversized_table_is_refused_before_it_is_read(read, monkeypatch):
-    monkeypatch.setattr("bayes_pips.checks.memory_limit", lambda: 500)
+    monkeypatch.setattr("bayes_pips.memory.memory_limit", lambda: 500)
     with pytest.raises(ValueError, match="Reading mdp.csv would need"):
         read(CLEAN)
 

@@ -17,6 +17,7 @@ from bayes_pips.alternative.probability import prepare
 from bayes_pips.alternative.tilting import tilt_along
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.sparse import SparseTable
+from bayes_pips.memory import require_memory
 from bayes_pips.precision import compiled, in_float64
 from tests.stored import log_of
 from tests.uneven import ACTIONS, HORIZON, STATES, as_large, uneven, uneven_arrays
@@ -222,10 +223,27 @@ def test_a_users_prior_on_100_000_states_needs_no_dense_array():
         bp.simulate(mdp, bp.agents.PSRL(), episodes=1, seeds=1)
 
 
+def test_a_step_is_refused_with_what_its_call_holds_and_not_with_what_the_user_held(monkeypatch):
+    monkeypatch.setattr("bayes_pips.memory.memory_limit", lambda: 2e8)
+
+    @in_float64
+    def steps(count):
+        held = []
+        for _ in range(count):
+            require_memory(1e8, "A table", "")
+            held.append(np.ones(10**8, np.int8))
+        return held
+
+    own = [steps(1), steps(1)]
+    with pytest.raises(ValueError, match="A table would need about 0.[23] GB"):
+        steps(2)
+    assert len(own) == 2
+
+
 def test_compiled_code_is_refused_by_the_real_size_of_its_arrays(monkeypatch):
     sort_sums = compiled()(lambda values: jax.numpy.sort((values[:, None] + values).ravel())[0])
-    monkeypatch.setattr("bayes_pips.checks.memory_limit", lambda: 1e6)
+    monkeypatch.setattr("bayes_pips.memory.memory_limit", lambda: 1e6)
     assert sort_sums(np.ones(100, np.float32)) == 2
     for _ in range(2):
-        with pytest.raises(ValueError, match="about 40.0 GB"):
+        with pytest.raises(ValueError, match="about 50.0 GB"):
             sort_sums(np.ones(100_000, np.float32))

@@ -2,16 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from bayes_pips.agents.continuing import ActionWeights, ContinuingAgent, Plan
 from bayes_pips.checks import whole_number
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import Parameters, Structure, greedy
+from bayes_pips.mdp.policy_iteration import policy_iteration
 
-# A draw need not be communicating, and value iteration then never settles. Policy iteration with this discount a
-# step finds the best policy from every state of any draw, and loses at most this share of the bias's span in gain.
-_LEAK = 1e-9
 _SCHEDULES = ("growing", "doubling")
 
 
@@ -19,38 +17,8 @@ def best_policy(
     structure: Structure, parameters: Parameters, start: Int[Array, "state"]
 ) -> tuple[Int[Array, "state"], Bool[Array, ""]]:
     """The policy with the greatest gain, by policy iteration from `start`, and whether that finished."""
-    available, states = structure.available[0], jnp.arange(len(start))
-    transitions, rewards = _with_restarts(structure, parameters)
-    rewards = jnp.where(available, rewards - rewards.max(where=available, initial=-jnp.inf), 0)
-
-    def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        policy, _, rounds = carry
-        system = (1 + _LEAK) * jnp.eye(len(states)) - transitions[states, policy]
-        # The gain takes the place of the first state's bias, which is 0.
-        bias = jnp.linalg.solve(system.at[:, 0].set(1), rewards[states, policy]).at[0].set(0)
-        q = rewards + (transitions * bias).sum(-1)
-        best = greedy(q, available)
-        rounding = 1e-10 * jnp.abs(rewards[states, policy]).max() + 1e-13 * jnp.ptp(bias)
-        better = q[states, best] > q[states, policy] + rounding
-        return jnp.where(better, best, policy), ~better.any(), rounds + 1
-
-    def unfinished(carry: tuple[Array, Array, Array]) -> Array:
-        return ~carry[1] & (carry[2] < 100 + 10 * len(states))
-
-    return jax.lax.while_loop(unfinished, improve, (start.astype(jnp.int32), jnp.bool_(False), jnp.int32(0)))[:2]
-
-
-def _with_restarts(
-    structure: Structure, parameters: Parameters
-) -> tuple[Float[Array, "state action state"], Float[Array, "state action"]]:
-    rows, rewards = (jnp.asarray(part[0], float) for part in parameters)
-    # A draw's rows sum to 1 only in single precision, which would swamp the discount.
-    rows = rows / rows.sum(-1, keepdims=True)
-    if structure.payoffs is not None:
-        rewards = rewards + (rows * structure.payoffs[0]).sum(-1)
-    moves = rows if structure.continuation is None else rows * structure.continuation[0]
-    restarts = (rows - moves).sum(-1, keepdims=True) * structure.initial
-    return restarts + structure.layout.by_next_state(moves[None], len(rows))[0], rewards
+    found = policy_iteration(structure, parameters, structure.available, start)
+    return found.policy, found.converged
 
 
 class ContinuingPSRL(ContinuingAgent):

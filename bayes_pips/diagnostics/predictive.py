@@ -10,9 +10,10 @@ from jaxtyping import Float
 from scipy.special import rel_entr
 from scipy.stats import rankdata
 
-from bayes_pips.checks import require_memory, whole_number
+from bayes_pips.checks import whole_number
 from bayes_pips.diagnostics.draws import CELL, ROW, SAMPLE, cell_coords, doubt_about, require_posterior, verdict
 from bayes_pips.inference.base_posterior import Posterior
+from bayes_pips.memory import require_memory
 
 
 @dataclass(frozen=True, eq=False)

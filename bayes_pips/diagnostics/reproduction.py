@@ -11,10 +11,11 @@ import numpy as np
 import xarray as xr
 
 from bayes_pips.agents import PIPS, PSRL, SSR, UCBVI, Agent, RejectionChallenger, SharpPIPS
-from bayes_pips.checks import require_memory, whole_number
+from bayes_pips.checks import whole_number
 from bayes_pips.diagnostics.resampling_cost import resampling_cost
 from bayes_pips.environments import builtin
 from bayes_pips.environments.shuffled import shuffle_actions
+from bayes_pips.experiments.arguments import require_room_to_record
 from bayes_pips.experiments.simulate import simulate
 from bayes_pips.io.files import holding
 from bayes_pips.io.results import load, save, stamp
@@ -121,8 +122,8 @@ def reproduce(
     if not names or not set(names) <= set(EPISODES):
         raise ValueError(f"environments must be one or more of {', '.join(EPISODES)}, not {environments!r}.")
     seeds = (_QUICK_SEEDS if quick else _SEEDS) if seeds is None else whole_number("seeds", seeds)
-    require_memory(1e5 * seeds, f"Recording {seeds:,} seeds", "Use fewer seeds.")
     experiments = {name: _Experiment.of(name, quick, seeds) for name in names}
+    require_room_to_record(seeds, sum(len(experiment.times) for experiment in experiments.values()), 0)
     paths = {} if folder is None else {name: result_path(folder, name) for name in names}
     if folder is not None:
         # A mistyped path is refused, and not made.

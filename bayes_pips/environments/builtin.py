@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.checks import number, whole_number
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.memory import require_memory
 
 
 def _zero_rows(stages: int, states: int, actions: int) -> np.ndarray:

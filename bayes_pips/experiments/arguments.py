@@ -8,9 +8,12 @@ import numpy as np
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.checks import whole_number
+from bayes_pips.memory import require_memory
 
 Agents = Mapping[str, Agent] | Sequence[Agent] | Agent
 MAX_EPISODES = 2**31 - 1
+# What a record takes in Python's own objects, beside its arrays.
+_RECORD_BYTES = 1000
 
 
 def named_agents(agents: Agents) -> dict[str, Agent]:
@@ -37,6 +40,12 @@ def seed_list(seeds: int | Sequence[int]) -> Sequence[int]:
     if not listed or len(set(listed)) < len(listed) or max(listed) >= 2**63:
         raise ValueError("seeds must be a count, or a list of distinct seeds below 2^63.")
     return listed
+
+
+def require_room_to_record(runs: int, checkpoints: int, arrays: float, remedy: str = "Use fewer seeds.") -> None:
+    """`arrays` are the bytes in the records of one run."""
+    size = runs * (_RECORD_BYTES * (checkpoints + 1.0) + arrays)
+    require_memory(size, f"Recording {checkpoints:,} checkpoints of {runs:,} runs", remedy)
 
 
 def checkpoint_list(checkpoints: int | Sequence[int], episodes: int, unit: str = "episode") -> list[int]:

@@ -20,6 +20,7 @@ from bayes_pips.experiments.snapshots import restored, snapshot
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.io.archives import Arrays
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.policy_iteration import AverageReward
 from bayes_pips.mdp.rollout import Simulator, pick
 from bayes_pips.mdp.statistics import Tally
 from bayes_pips.parallel import Advance, next_stretch
@@ -138,7 +139,8 @@ class ContinuingSetup(Setup):
 
     def __init__(self, mdp: MDP, agent: ContinuingAgent, **options: Any) -> None:
         super().__init__(mdp, agent, **(options | {"blocks": False}))
-        self.start, self.simulator = agent.starting_knowledge(self.model, mdp.likelihood_std), Simulator.of(mdp)
+        start, self.simulator = agent.starting_knowledge(self.model, mdp.likelihood_std), Simulator.of(mdp)
+        self.start = replace(start, structure=start.structure._replace(criterion=AverageReward()))
 
     def begin(self, seed: int) -> tuple[RunState, tuple[PRNGKeyArray, ...]]:
         generator, initial, cells = seeded(seed), self.mdp.initial, np.zeros(self.mdp.available.shape[1:])

@@ -13,8 +13,8 @@ import xarray as xr
 from bayes_pips.agents.base import Agent
 from bayes_pips.agents.stopping import StoppingRule
 from bayes_pips.alternative.ties import target_policy
-from bayes_pips.checks import error_chance, number, require_memory
-from bayes_pips.experiments.arguments import checkpoint_list, seed_list
+from bayes_pips.checks import error_chance, number
+from bayes_pips.experiments.arguments import checkpoint_list, require_room_to_record, seed_list
 from bayes_pips.experiments.certificate import Certificate, Certifier, check_times, withheld
 from bayes_pips.experiments.loop import EpisodicRun, EpisodicSetup
 from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
@@ -79,7 +79,7 @@ def identify(
         return _identify_live(mdp, horizon, task | declarations, seeds, limit, progress)
     if misplaced := [*declarations, *["horizon"] * (horizon not in (None, mdp.horizon))]:
         raise ValueError(f"identify takes no {misplaced[0]} with an MDP, which holds its own settings.")
-    require_memory(len(seeds) * (4.0 * mdp.problem.available.size + 4000), f"{len(seeds):,} runs", "Use fewer seeds.")
+    require_room_to_record(len(seeds), 1, 4.0 * mdp.problem.available.size)
     task |= {"delta": error_chance("delta", delta), "epsilon": number("epsilon", epsilon), "limit": limit}
     agents = {type(agent).__name__: task.pop("agent").aimed_at(task["delta"], task["epsilon"])}
     setup_for = partial(_Identification, mdp, threads=min(core_count(workers), len(seeds)), **task)

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayes_pips.inference.conjugate import ConjugatePrior
@@ -14,7 +15,7 @@ from bayes_pips.mdp import sparse
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.outcomes import Listing, Outcomes
 from bayes_pips.mdp.problem import Labels, Problem
-from bayes_pips.mdp.sparse import SparseTable, Table, as_array, dense_if_small, entries
+from bayes_pips.mdp.sparse import SparseTable, Table, as_array, dense_if_small
 from bayes_pips.mdp.statistics import Statistics
 
 _PRIOR_FIELDS = {
@@ -151,15 +152,16 @@ def model_variables(models: Sequence[Model]) -> dict[str, Any]:
 
 def _listed_tables(name: str, tables: Sequence[Table | None]) -> dict[str, Any]:
     """Each agent's nonzero entries, and their flat positions, padded with −1."""
-    listed = {
-        row: SparseTable.of(table.shape, *entries(table)) for row, table in enumerate(tables) if table is not None
-    }
-    shape, dim = (len(tables), max(len(table.keys) for table in listed.values()) or 1), f"{name}_entry"
+    listed = {row: table for row, table in enumerate(tables) if table is not None}
+    stored_values = {row: table.values if isinstance(table, SparseTable) else table for row, table in listed.items()}
+    shape, dim = (len(tables), max(map(np.count_nonzero, stored_values.values())) or 1), f"{name}_entry"
     keys, values = np.full(shape, -1), np.zeros(shape)
     for row, table in listed.items():
-        keys[row, : len(table.keys)], values[row, : len(table.keys)] = table.keys, table.values
+        places = np.flatnonzero(stored_values[row])
+        keys[row, : len(places)] = table.keys[places] if isinstance(table, SparseTable) else places
+        values[row, : len(places)] = stored_values[row].flat[places]
     # The coordinate lets results of unequal lengths be joined.
-    coordinate = (dim, np.arange(shape[1]))
+    coordinate = (dim, pd.RangeIndex(shape[1]))
     return {f"{name}_keys": (("agent", dim), keys), f"{name}_values": (("agent", dim), values), dim: coordinate}
 
 

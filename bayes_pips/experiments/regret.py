@@ -17,8 +17,8 @@ from bayes_pips.agents.continuing_psrl import ContinuingPSRL
 from bayes_pips.agents.psrl import PSRL
 from bayes_pips.agents.ucrl2 import UCRL2, reward_scale
 from bayes_pips.agents.uniform import Uniform
-from bayes_pips.checks import KeywordError, number, require_memory, whole_number
-from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, seed_list
+from bayes_pips.checks import KeywordError, number, whole_number
+from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, require_room_to_record, seed_list
 from bayes_pips.experiments.continuing_loop import ContinuingSetup, Record
 from bayes_pips.experiments.recorder import Recorder, warn_of_interruption
 from bayes_pips.experiments.records import mdp_variables
@@ -32,8 +32,7 @@ from bayes_pips.parallel import core_count
 from bayes_pips.precision import in_float64
 
 RUN = ("agent", "seed", "step")
-# What a record takes, beside its arrays.
-_RECORD_BYTES = 1000
+_FEWER = "Use fewer checkpoints, seeds or agents."
 _CONTINUING_FORMS: dict[type[Agent], type[ContinuingAgent]] = {PSRL: ContinuingPSRL, Uniform: ContinuingUniform}
 
 
@@ -79,11 +78,7 @@ def regret(
     players = {name: _continuing(name, agent) for name, agent in given.items()}
     epsilon = None if epsilon is None else number("epsilon", epsilon, positive=True)
     runs, runner = len(players) * len(seeds), Runner(executor, workers, save_every, progress)
-    require_memory(
-        float(runs) * len(times) * (_RECORD_BYTES + 12 * task.available.size),
-        f"Recording {len(times):,} checkpoints of {runs:,} runs on {task.states:,} states",
-        "Use fewer checkpoints, seeds or agents.",
-    )
+    require_room_to_record(runs, len(times), 12.0 * len(times) * task.available.size, _FEWER)
     solution, cause = solve_average_reward(task), missing_route(task)
     if cause and not weakly_communicating:
         raise KeywordError(
@@ -122,7 +117,7 @@ def _times(checkpoints: int | Sequence[int], steps: int) -> list[int]:
     steps = whole_number("steps", steps)
     if isinstance(checkpoints, Integral):
         count = min(whole_number("checkpoints", checkpoints), steps)
-        require_memory(float(_RECORD_BYTES) * count, f"Recording {count:,} checkpoints", "Use fewer.")
+        require_room_to_record(1, count, 0, _FEWER)
         checkpoints = [steps * index // count for index in range(1, count + 1)]
     return checkpoint_list(checkpoints, steps, "step")
 

@@ -18,11 +18,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from bayes_pips.checks import memory_limit, number
+from bayes_pips.checks import number
 from bayes_pips.experiments.recorder import Job, Recorder
 from bayes_pips.experiments.runs import Progress, Run
 from bayes_pips.experiments.workers import packed, play_elsewhere, usable_executor
 from bayes_pips.io.archives import Arrays
+from bayes_pips.memory import memory_limit
 from bayes_pips.parallel import Advance, core_count, progress_bar, run_on_threads
 
 # A round lasts about this long, and longer if it has so many runs that starting each would show.

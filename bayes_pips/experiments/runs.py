@@ -11,12 +11,12 @@ from typing import Any
 import jax
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.checks import require_program_memory
 from bayes_pips.experiments.recipes import code_in, recipe
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.io.archives import Arrays
 from bayes_pips.io.results import installed_version
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.memory import require_memory
 from bayes_pips.parallel import Advance
 from bayes_pips.tracing import digest_of
 
@@ -77,7 +77,8 @@ class Progress:
 class Setup:
     """An agent on an MDP, ready to run on any seed. A worker on another machine makes it again from its arguments.
 
-    Its options include whether rows may be in `blocks`, and how many `threads` run at once.
+    Its options include whether rows may be in `blocks`, how many `threads` run at once, and the `result_bytes` that
+    the records will take.
     """
 
     # The episodes that a first call can play without keeping anyone waiting.
@@ -101,11 +102,12 @@ class Setup:
         with self._compiling:
             if not self._fits:
                 (loop, *arguments), threads = self.calls()[-1], self.options["threads"]
-                require_program_memory(
-                    loop.memory(*arguments),
+                # A run keeps its state between calls, and is copied from one that is made first.
+                each = loop.memory(*arguments) + self.run_bytes
+                require_memory(
+                    threads * each + self.options.get("result_bytes", 0) + self.settings_bytes,
                     f"{type(self.agent).__name__} on {self.mdp!r}" + f", on {threads} threads," * (threads > 1),
                     "Declare the prior's support, share its stages, use an epsilon above 0 or pass workers=1.",
-                    threads,
                 )
                 self._fits = True
 
@@ -123,6 +125,11 @@ class Setup:
     def run_bytes(self) -> int:
         """The memory that one seed holds between its episodes."""
         raise NotImplementedError
+
+    @property
+    def settings_bytes(self) -> int:
+        """The memory that a result takes to list the prior's possible transitions, by position and value."""
+        return 16 * int(self.model.cells.widths.sum())
 
     def code_digest(self) -> str:
         """A digest of what a run computes, which changes with the code of the agent or of a sampled prior."""

@@ -104,7 +104,7 @@ STATES: dict[type, Fields] = {
     Knowledge: _KNOWLEDGE,
     CollapsedKnowledge: _KNOWLEDGE | _fields("refresh_at", walker="chain_state"),
     SampledKnowledge: _KNOWLEDGE | _fields(walker="chain_state"),
-    Structure: _fields("initial available layout continuation payoffs"),
+    Structure: _fields("initial available layout continuation payoffs criterion"),
     Layout: _fields("successors owners first depths"),
     Tally: _fields("counts visits reward_sums reward_squares"),
     UnitNormal: _fields("peak slope curvature"),

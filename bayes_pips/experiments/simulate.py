@@ -11,8 +11,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.checks import require_memory
-from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, seed_list
+from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, require_room_to_record, seed_list
 from bayes_pips.experiments.loop import EpisodicSetup, solved
 from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
 from bayes_pips.experiments.records import mdp_variables, model_variables
@@ -46,11 +45,8 @@ class Simulation(NamedTuple):
             raise ValueError(f"mdp must be an MDP, not {type(mdp).__name__}. from_gymnasium and read_mdp make one.")
         times = checkpoint_list(checkpoints, episodes)
         plan = cls(mdp, named_agents(agents), seed_list(seeds), times, not isinstance(checkpoints, Integral))
-        require_memory(
-            plan.recorded_bytes,
-            f"Recording {len(times)} checkpoints of {plan.runs:,} runs",
-            "Use fewer checkpoints, seeds or agents, or a shorter horizon.",
-        )
+        remedy = "Use fewer checkpoints, seeds or agents, or a shorter horizon."
+        require_room_to_record(plan.runs, len(times), plan.recorded_bytes / plan.runs, remedy)
         return plan
 
     @property
@@ -91,6 +87,7 @@ class SimulationRecorder(Recorder):
         # A batch must not leave a core idle.
         spare = min(len(plan.seeds), plan.runs // threads) if runner.is_local else None
         options: dict[str, Any] = {"listed": self._listed, "threads": threads, "seeds_a_thread": spare}
+        options["result_bytes"] = plan.recorded_bytes if runner.is_local else 0
         setup_for = partial(EpisodicSetup, plan.mdp, truth=solved(plan.mdp), **options)
         super().__init__(setup_for, plan.agents, plan.seeds, plan.times, folder, plan.exact)
 

@@ -10,7 +10,6 @@ from typing import Any
 import xarray as xr
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.checks import require_memory
 from bayes_pips.experiments.arguments import Agents, named_agents
 from bayes_pips.experiments.folders import file_name
 from bayes_pips.experiments.recorder import warn_of_interruption
@@ -19,6 +18,7 @@ from bayes_pips.experiments.simulate import Simulation, SimulationRecorder
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.files import FilePath, holding
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.memory import require_memory
 from bayes_pips.precision import in_float64
 
 Priors = Mapping[str, Prior | None | Mapping[str, Prior | None]]

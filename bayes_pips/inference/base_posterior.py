@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Int
 
-from bayes_pips.checks import require_memory, whole_number
+from bayes_pips.checks import whole_number
 from bayes_pips.inference.draws import Draws, draw_log_densities, labelled_draws
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import joint_model, with_noise_site
@@ -18,6 +18,7 @@ from bayes_pips.inference.priors import Prior
 from bayes_pips.mdp.planning import Parameters, optimal_policy
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
+from bayes_pips.memory import require_memory
 from bayes_pips.precision import compiled, in_float64
 
 _optimal_policy = compiled()(optimal_policy)

@@ -6,7 +6,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from bayes_pips.checks import require_memory
 from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.inference.families.bernoulli import stretched_beta
@@ -19,6 +18,7 @@ from bayes_pips.inference.posterior import posterior
 from bayes_pips.mdp.logged import pooled
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
+from bayes_pips.memory import require_memory
 
 # The Gaussian likelihood needs σ > 0, so rewards without noise get this share of their range.
 _LEAST_STD = 1e-3

@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayes_pips.checks import require_memory
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior
 from bayes_pips.inference.families import reward_family
@@ -22,6 +21,7 @@ from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.rollout import Episode
 from bayes_pips.mdp.sparse import SparseTable, Table, dense_if_small, entries, row_sums
 from bayes_pips.mdp.statistics import Statistics, Tally
+from bayes_pips.memory import require_memory
 
 
 @jax.tree_util.register_dataclass

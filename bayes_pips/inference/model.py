@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayes_pips.checks import require_memory
 from bayes_pips.inference import priors
 from bayes_pips.inference.conjugate import ConjugatePrior, Site, conjugate_cells, law_of
 from bayes_pips.inference.distributions import SparseDirichlet
@@ -20,6 +19,7 @@ from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.sparse import SparseTable, as_array
+from bayes_pips.memory import require_memory
 from bayes_pips.precision import compiled, in_float64
 from bayes_pips.tracing import is_constant
 

@@ -10,13 +10,14 @@ import numpyro
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 
-from bayes_pips.checks import number, require_memory
+from bayes_pips.checks import number
 from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.inference.families import reward_family
 from bayes_pips.mdp.arrays import as_table, flags, is_sparse, per_transition, sparse_rows
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem, checked_range
 from bayes_pips.mdp.sparse import Indices, SparseTable, Table, as_array, entries, lookup, row_sums
+from bayes_pips.memory import require_memory
 
 __all__ = ["SparseDirichlet", "centred", "hierarchical", "jeffreys", "paper", "sparse"]
 

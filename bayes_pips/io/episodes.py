@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_pips.checks import require_memory
 from bayes_pips.io.labels import Start, listing, lookalikes, start_weights
 from bayes_pips.io.missing import Guess
 from bayes_pips.io.receipts import Content
@@ -19,6 +18,7 @@ from bayes_pips.io.wide import is_wide
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, require_within, start_distribution
 from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, dense_if_small
+from bayes_pips.memory import require_memory
 
 # The state that stands for an episode's end, where the log does not say in which state it ended.
 END = "(end)"

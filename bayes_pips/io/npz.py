@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from bayes_pips.checks import require_memory
 from bayes_pips.io.columns import Schema
+from bayes_pips.memory import require_memory
 
 
 def read_arrays(path: Path, schema: Schema) -> tuple[dict[str, np.ndarray], list[str]]:

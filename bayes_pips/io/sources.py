@@ -16,15 +16,17 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from bayes_pips.checks import require_memory
 from bayes_pips.io.cells import Column
 from bayes_pips.io.columns import Schema
 from bayes_pips.io.labels import parse_label
+from bayes_pips.memory import require_memory
 
 Source: TypeAlias = str | PathLike[str] | pd.DataFrame | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 TOO_WIDE = "Name every column in the header, and put quotes around values that hold the delimiter."
 _DELIMITERS = ",;\t|"
+# What reading a log takes at its peak, as benchmarks/memory_limits.py measures it.
+_BYTES_A_CELL = 36
 _HEADER_SEARCH_LINES = 100
 _OTHER_TEXT = (".json", ".jsonl", ".ndjson", ".xml", ".html", ".yaml", ".yml", ".pdf")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -91,25 +93,28 @@ def _refuse_other_formats(path: Path, encoding: str) -> None:
         ) from None
 
 
+def _require_room(path: Path, cells: float) -> None:
+    require_memory(_BYTES_A_CELL * cells, f"Reading {path.name}", "Use a smaller table.")
+
+
 def _read_parquet(path: Path) -> pd.DataFrame:
     try:
         dataset = pyarrow.parquet.ParquetDataset(path)
         cells = sum(fragment.count_rows() for fragment in dataset.fragments) * len(dataset.schema)
-        require_memory(30.0 * cells, f"Reading {path.name}", "Use a smaller table.")
+        _require_room(path, cells)
         return dataset.read_pandas().to_pandas(integer_object_nulls=True)
     except pa.ArrowInvalid as error:
         raise ValueError(f"{path.name} is not a whole Parquet file: {error}") from error
 
 
 def _read_text(path: Path, schema: Schema, encoding: str) -> Sheet:
-    require_memory(12.0 * path.stat().st_size, f"Reading {path.name}", "Use a smaller table.")
-
     def opened() -> io.TextIOWrapper:
         return io.TextIOWrapper(pa.input_stream(path), encoding)
 
     try:
         with opened() as file:
-            header, delimiter, names = _find_header(list(islice(file, _HEADER_SEARCH_LINES)), schema)
+            header, delimiter, names = _find_header(head := list(islice(file, _HEADER_SEARCH_LINES)), schema)
+        _require_room(path, len(names) * len(head) * path.stat().st_size / sum(map(len, head)))
         cells = _parse_regular(path, delimiter, len(names), encoding) if header == 0 else None
         if cells is None:
             # A spare column takes a trailing delimiter, and shows rows that are wider than the header.

@@ -13,7 +13,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from bayes_pips.checks import require_memory
+from bayes_pips.memory import require_memory
 
 RUN = ("agent", "seed", "episode")
 CELL = ("stage", "state", "action")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bayes_pips.checks import require_memory
 from bayes_pips.io.cells import Column
 from bayes_pips.io.tables import Table
+from bayes_pips.memory import require_memory
 
 _WORDS = ("all", "any", "(all)", "(any)")
 _SETTLE = "Pass wildcard={!r} if it stands for every {}, or wildcard='' if it is a label."

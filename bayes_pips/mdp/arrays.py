@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from bayes_pips.checks import require_memory
 from bayes_pips.mdp.sparse import SparseTable, Table, dense_if_small, entries
+from bayes_pips.memory import require_memory
 
 Order = Literal["state-first", "action-first"]
 

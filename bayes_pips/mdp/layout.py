@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from bayes_pips.checks import require_memory
 from bayes_pips.mdp.sparse import Indices, Table, entries, lookup
+from bayes_pips.memory import require_memory
 
 # Blocks cost a second pass over the rows, which pays from this many entries a stage, if padding adds half again.
 BLOCKED_ENTRIES, _PADDING = 2**16, 1.5

@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
-from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.checks import number, whole_number
 from bayes_pips.mdp.arrays import Order, flags, is_sparse, per_transition, transition_array
 from bayes_pips.mdp.outcomes import Listing, Outcomes, group_outcomes
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
 from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, entries, lookup
+from bayes_pips.memory import require_memory
 
 
 class MDP:

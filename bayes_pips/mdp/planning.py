@@ -5,6 +5,7 @@ parameters are shared between stages.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,26 @@ from jaxtyping import Array, Bool, Float, Int
 from bayes_pips.mdp.layout import DENSE, Layout
 
 
+class Criterion:
+    """What makes a policy best. A subclass is a pytree, and `plan` asks it for the values."""
+
+    def values(self, structure: "Structure", parameters: "Parameters", allowed: Array) -> "Values":
+        raise NotImplementedError
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class FiniteHorizon(Criterion):
+    """The expected return over the stages, by backward induction."""
+
+    def values(self, structure: "Structure", parameters: "Parameters", allowed: Array) -> "Values":
+        def backup(stage: Array, next_values: Array) -> tuple[Array, Array]:
+            q = at_stage(parameters.rewards, stage) + expect(structure, parameters.transitions, stage, next_values)
+            return q, best_value(q, at_stage(allowed, stage))
+
+        return backward(structure, backup, parameters.rewards.dtype)
+
+
 class Structure(NamedTuple):
     """The known part of a model. Tables over outcomes, here and in its parameters, are in this `layout`."""
 
@@ -24,6 +45,7 @@ class Structure(NamedTuple):
     layout: Layout = DENSE
     continuation: Float[Array, "#stage state action outcome"] | None = None
     payoffs: Float[Array, "#stage state action outcome"] | None = None
+    criterion: Criterion = FiniteHorizon()
 
 
 class Parameters(NamedTuple):
@@ -103,14 +125,8 @@ def choices(structure: Structure, policy: Int[Array, "stage state"]) -> Bool[Arr
 
 
 def plan(structure: Structure, parameters: Parameters, allowed: Array | None = None) -> Values:
-    """Optimal values over the `allowed` actions, by default all that are available."""
-    mask = structure.available if allowed is None else allowed
-
-    def backup(stage: Array, next_values: Array) -> tuple[Array, Array]:
-        q = at_stage(parameters.rewards, stage) + expect(structure, parameters.transitions, stage, next_values)
-        return q, best_value(q, at_stage(mask, stage))
-
-    return backward(structure, backup, parameters.rewards.dtype)
+    """Optimal values under the structure's criterion, over the `allowed` actions. By default all that are available."""
+    return structure.criterion.values(structure, parameters, structure.available if allowed is None else allowed)
 
 
 def policy_value(structure: Structure, parameters: Parameters, policy: Int[Array, "stage state"]) -> Float[Array, ""]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
-from bayes_pips.checks import require_memory
+from bayes_pips.memory import require_memory
 
 # A table of up to this many entries takes 8 MB in full, and is quicker to read that way.
 DENSE_ENTRIES = 2**20
@@ -89,7 +89,7 @@ class SparseTable:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         require_memory(
-            24.0 * self.size,
+            8.0 * self.size,
             f"A dense table of shape {self.shape}",
             "Declare the prior's support, merge states or actions, or shorten the horizon.",
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.checks import number, whole_number
 from bayes_pips.diagnostics.logs import analysis_plots, decisions, report
 from bayes_pips.diagnostics.logs.decisions import Experience
 from bayes_pips.diagnostics.logs.findings import Findings, share_above
@@ -28,6 +28,7 @@ from bayes_pips.inference.pooled.worlds import PooledPosterior
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.io import text
 from bayes_pips.mdp.statistics import Statistics
+from bayes_pips.memory import require_memory
 
 # By default, draws get about this many operations, within these limits.
 _EFFORT, _DRAWS = 3e8, (200, 2000)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.checks import number, whole_number
 from bayes_pips.io.episodes import END
 from bayes_pips.io.labels import start_weights, state_mask
 from bayes_pips.io.steps import UNKNOWN, EarlyEnd
@@ -18,6 +18,7 @@ from bayes_pips.mdp.arrays import flags
 from bayes_pips.mdp.logged import LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
 from bayes_pips.mdp.sparse import Table, broadcast_table, extremes_by_next_state, lookup
+from bayes_pips.memory import require_memory
 
 DEFAULT_RANGE = (0.0, 1.0)
 _DECLARABLE = (

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from bayes_pips.checks import require_memory, whole_number
+from bayes_pips.checks import whole_number
 from bayes_pips.experiments.studies.told import episode_steps
 from bayes_pips.io.gymnasium import make_environment
 from bayes_pips.io.steps import Steps
 from bayes_pips.mdp.problem import Labels
+from bayes_pips.memory import require_memory
 
 # This many truncations at a stage that no episode has passed show a step limit.
 _TRUNCATIONS = 30

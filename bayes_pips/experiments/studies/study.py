@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.agents.stopping import StoppingRule
-from bayes_pips.checks import number, require_memory, whole_number
+from bayes_pips.checks import number, whole_number
 from bayes_pips.experiments.arguments import MAX_EPISODES
 from bayes_pips.experiments.certificate import Certificate, Certifier, check_times, withheld
 from bayes_pips.experiments.loop import keys_of
@@ -34,6 +34,7 @@ from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import EarlyEnd, Steps, log_schema
 from bayes_pips.mdp.logged import LogStatistics
 from bayes_pips.mdp.problem import Labels, Problem
+from bayes_pips.memory import require_memory
 from bayes_pips.parallel import progress_bar
 from bayes_pips.precision import in_float64
 
