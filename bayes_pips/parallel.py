@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from bayes_pips.checks import whole_number
 from bayes_pips.precision import in_float64
+from bayes_pips.progress import reporting
 
 Job = TypeVar("Job")
 # A job calls this with the work that it has done since the last call.
@@ -57,10 +58,15 @@ def run_on_threads(
         if stop.is_set():
             raise CancelledError
 
+    @in_float64
+    def reported(job: Job) -> None:
+        with reporting(lambda: advance(0)):
+            work(job, advance)
+
     with nullcontext(pool) if pool else ThreadPoolExecutor(core_count(workers)) as threads:
         try:
             for job in jobs:
-                futures.append(threads.submit(in_float64(work), job, advance))
+                futures.append(threads.submit(reported, job))
             for future in as_completed(futures):
                 future.result()
         finally:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from bayes_pips.memory import calls, require_memory
+from bayes_pips.progress import report_step
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -59,6 +60,7 @@ class _Compiled:
         return self._memory[shapes]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        report_step()
         remedy = "Declare the prior's support, share its stages, merge states, or shorten the horizon."
         require_memory(self.memory(*args, **kwargs), "One step of this calculation", remedy)
         return self.unchecked(*args, **kwargs)

@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "checks",
     "memory",
+    "progress",
     "precision",
     "tracing",
     "parallel",

@@ -41,8 +41,8 @@ class Agent(Part):
         return state
 
     def recommend(self, state: Any, knowledge: Knowledge) -> Policy:
-        """The agent's answer: by default, the optimal policy of the empirical MDP."""
-        return optimal_policy(knowledge.structure, knowledge.empirical())
+        """The agent's answer: by default, the optimal policy of the MDP that the data suggest."""
+        return optimal_policy(knowledge.structure, knowledge.estimate())
 
     def report(self, state: Any) -> dict[str, Array]:
         """Numbers to record at each checkpoint."""

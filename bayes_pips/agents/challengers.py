@@ -51,7 +51,7 @@ class Challenger(Part):
         """Each cell's KL divergence from the empirical MDP to a challenger (Equation 3), floored at 0."""
         knowledge = now.knowledge
         challenger, state, tries = self.draw(state, knowledge, now.eta, now.event, now.episode, key)
-        return knowledge.divergence(knowledge.empirical(), challenger, now.floor), state, tries
+        return knowledge.divergence(knowledge.estimate(), challenger, now.floor), state, tries
 
 
 class RejectionChallenger(Challenger):

@@ -1,5 +1,7 @@
 """Forced exploration (Algorithm 4 of Kone and Jamieson, 2026)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -27,8 +29,8 @@ class ForcedExploration(Part):
         reward = (jnp.arange(available.size) == cell).reshape(available.shape).astype(float)
         return explore_optimistically(knowledge, reward, bernstein(episode, 1.0), 1.0).q
 
-    def play(self, key: PRNGKeyArray, knowledge: Knowledge, episode: Array, weights: Array) -> Policy:
-        """A policy drawn from the action `weights`, or now and then the forced one."""
+    def play(self, key: PRNGKeyArray, knowledge: Knowledge, episode: Array, weights: Array, least: Any = 0.0) -> Policy:
+        """A policy drawn from the action `weights`, or with a chance of at `least` this much the forced one."""
         chance_key, policy_key = jax.random.split(key)
         chance, position = jax.random.uniform(chance_key, (2,))
         available = knowledge.structure.available
@@ -38,4 +40,5 @@ class ForcedExploration(Part):
             # Clipping at 1 makes ties common, and always taking the first would starve the other actions.
             return (available & (q == best_value(q, available)[..., None])).astype(float)
 
-        return sample_policy(policy_key, jax.lax.cond(chance < episode**-self.decay, forced, lambda: weights))
+        is_forced = chance < jnp.maximum(episode**-self.decay, least)
+        return sample_policy(policy_key, jax.lax.cond(is_forced, forced, lambda: weights))

@@ -1,5 +1,6 @@
 """The challenger for a posterior that is known only through draws."""
 
+from functools import singledispatch
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 from bayes_pips.agents.challengers import Challenger, Tries
 from bayes_pips.alternative.event import Event
 from bayes_pips.inference.hamiltonian import ChainState
+from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.online import SampledKnowledge
 from bayes_pips.mdp.planning import Parameters
 
 _MAX_PUSHES = 24
@@ -46,3 +49,14 @@ class HamiltonianChallenger(Challenger):
             lambda: knowledge.chain_state,
         )
         return target.parameters(chain_state.position), chain_state, Tries(jnp.ones(()), 1.0 - inside)
+
+
+@singledispatch
+def drawing_given_alt(knowledge: Knowledge, tilting: Challenger) -> Challenger:
+    """Each kind of posterior has its way to draw from Alt."""
+    return tilting
+
+
+@drawing_given_alt.register
+def _(knowledge: SampledKnowledge, tilting: Challenger) -> Challenger:
+    return HamiltonianChallenger()

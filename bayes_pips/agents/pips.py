@@ -11,12 +11,14 @@ from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.agents.challengers import Challenger, Round, Tries
 from bayes_pips.agents.conditional_challenger import ConditionalChallenger
 from bayes_pips.agents.forced import ForcedExploration
-from bayes_pips.agents.hamiltonian_challenger import HamiltonianChallenger
+from bayes_pips.agents.hamiltonian_challenger import drawing_given_alt
 from bayes_pips.agents.learners import AdaHedge, Learner
 from bayes_pips.alternative.event import Event
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import choices, greedy, plan
+
+_AUDIT = 0.25
 
 
 class PIPSState(NamedTuple):
@@ -38,6 +40,8 @@ class PIPS(Agent):
         inflation: The draw is from the posterior with η = (t + 1)^−inflation.
         clipping: α. The draw's transition probabilities count as at least exp(−t^α).
         stickiness: With ε > 0, the answer stays while it loses at most this share of ε in the empirical MDP.
+        audit: Under a prior that rules some MDPs out, at least this share of episodes is forced, so that the data can
+            contradict it. By default a quarter in `identify` or a `Study`, and otherwise none.
     """
 
     epsilon: float | None = None
@@ -47,11 +51,14 @@ class PIPS(Agent):
     inflation: float = 0.25
     clipping: float = 0.1
     stickiness: float = 1.0
+    audit: float | None = None
 
     def __post_init__(self) -> None:
         # ε = 0 is another event, which compiled code can tell from None but not from a traced 0.
         if self.epsilon is not None:
             self._check("epsilon", lambda name, value: number(name, value) or None)
+        if self.audit is not None:
+            self._check("audit", number, maximum=1)
         self._check("inflation", number, maximum=1)
         self._check("clipping", number, maximum=0.5)
         self._check("stickiness", number, maximum=1)
@@ -65,7 +72,7 @@ class PIPS(Agent):
                 f"The agent aims at epsilon = {self.epsilon:g}, but {epsilon:g} is to be certified. "
                 "Give epsilon once, beside delta."
             )
-        return replace(self, epsilon=self.epsilon or epsilon)
+        return replace(self, epsilon=self.epsilon or epsilon, audit=_AUDIT if self.audit is None else self.audit)
 
     def init(self, knowledge: Knowledge) -> Any:
         answer = super().recommend((), knowledge)
@@ -73,8 +80,12 @@ class PIPS(Agent):
         return PIPSState(answer, challenger, self.learner.init(knowledge.structure.available), Tries(*jnp.zeros(2)))
 
     def _challenger_for(self, knowledge: Knowledge) -> Challenger:
-        needs_chain = isinstance(self.challenger, ConditionalChallenger) and not knowledge.has_belief
-        return HamiltonianChallenger() if needs_chain else self.challenger
+        conditional = isinstance(self.challenger, ConditionalChallenger)
+        return drawing_given_alt(knowledge, self.challenger) if conditional else self.challenger
+
+    def _played(self, key: PRNGKeyArray, knowledge: Knowledge, episode: Array, weights: Array) -> Policy:
+        least = self.audit if knowledge.restricted and self.audit is not None else 0.0
+        return self.forced.play(key, knowledge, episode, weights, least)
 
     def _event(self, knowledge: Knowledge, answer: Policy) -> Event:
         exact = self.epsilon is None
@@ -83,7 +94,7 @@ class PIPS(Agent):
     def recommend(self, state: Any, knowledge: Knowledge) -> Policy:
         if self.epsilon is None:
             return super().recommend(state, knowledge)
-        structure, model = knowledge.structure, knowledge.empirical()
+        structure, model = knowledge.structure, knowledge.estimate()
         best, kept = plan(structure, model), plan(structure, model, choices(structure, state.answer))
         loss = structure.initial @ (best.v[0] - kept.v[0])
         return jnp.where(loss < self.stickiness * self.epsilon, state.answer, greedy(best.q, structure.available))
@@ -103,7 +114,7 @@ class PIPS(Agent):
     def propose(self, state: Any, knowledge: Knowledge, episode: Array, key: PRNGKeyArray) -> tuple[Policy, Any]:
         round_key, play_key = jax.random.split(key)
         state, weights, _ = self.play_round(state, knowledge, episode, round_key)
-        return self.forced.play(play_key, knowledge, episode, weights), state
+        return self._played(play_key, knowledge, episode, weights), state
 
     def report(self, state: Any) -> dict[str, Array]:
         return {"challenger_draws": state.tries.draws, "challenger_misses": state.tries.misses}

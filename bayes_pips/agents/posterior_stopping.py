@@ -1,18 +1,24 @@
 """The posterior stopping rule (Kone and Jamieson, 2026, Equation 5): by resampling, and through Pr(Alt)."""
 
 import math
+from functools import singledispatch
 
 import jax
 import numpy as np
 
+from bayes_pips.agents.guards import likelihood_objection
 from bayes_pips.agents.stopping import Question, StoppingRule, Verdict
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Goal, rough_log_prob
-from bayes_pips.alternative.modes import find_modes
+from bayes_pips.alternative.margins import Margins
 from bayes_pips.alternative.probability import estimate
+from bayes_pips.alternative.tempering import laplace_log_prob
 from bayes_pips.checks import whole_number
 from bayes_pips.inference.base_posterior import Posterior
+from bayes_pips.inference.density import Density
+from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import Model
+from bayes_pips.inference.online import SampledKnowledge
 from bayes_pips.inference.posterior import posterior_of
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.precision import compiled
@@ -21,12 +27,28 @@ _THRESHOLDS = ("recommended", "lemma")
 _STDERR, _ALLOWANCE = 0.1, 3
 # A rough estimate this far above the limit shows that it is too early. Its errors can only delay a stop.
 _ROUGH_ERROR = 0.3
-# With the likelihood raised to this power, the prior has no say in which alternative is likeliest.
-_LIKELIHOOD_ONLY = 1e5
 _DATA_SHARES = tuple(4.0**-power for power in range(10))
 # A quarter of the data is still well past the limit if all of it is this many times past.
 _FAR_BEYOND = 8
 _TOO_LIKELY = "the log of the error probability is about {:.1f}, and must be clearly below {:.1f}"
+
+
+@singledispatch
+def _rough_log_prob(
+    knowledge: Knowledge, question: Question, eta: float, limit: float, generator: np.random.Generator
+) -> float:
+    """Each kind of posterior has a quick estimate, which errs low if anything."""
+    belief, event, empty, _ = question.prepared(eta)
+    return -math.inf if empty else rough_log_prob(belief, event, limit, generator)
+
+
+@_rough_log_prob.register
+def _(
+    knowledge: SampledKnowledge, question: Question, eta: float, limit: float, generator: np.random.Generator
+) -> float:
+    density = Density(knowledge.target, eta)
+    start = density.points([knowledge.chain_state.position])[0]
+    return laplace_log_prob(Margins(density, question.prepared()[1]), start, generator)
 
 
 class _PosteriorRule(StoppingRule):
@@ -65,7 +87,8 @@ class PosteriorStopping(_PosteriorRule):
     Args:
         threshold: "recommended" is B = (SAH/δ) log(tSAH/δ) with η = 1. "lemma" is Lemma 5's, with inflation.
         guarded: Also require the data to be SAH/δ times likelier without an alternative than with any. This stops
-            a prior that thinks little of a rare, large reward from certifying too soon.
+            a prior that thinks little of a rare, large reward from certifying too soon. A prior that rules some MDPs
+            out must also fit the data, and a gross loss must be ruled out without it.
     """
 
     guarded: bool = True
@@ -75,17 +98,13 @@ class PosteriorStopping(_PosteriorRule):
         question, generator = question.decorrelated(), question.generator()
         objection = (
             self._rough_objection(question, limit, generator)
-            or (self.guarded and self._likelihood_objection(question, generator))
+            or (self.guarded and likelihood_objection(question, generator))
             or self._posterior_objection(question, limit, generator)
         )
         return Verdict(not objection, objection or f"the log of the error probability is below {limit:.1f}")
 
     def _rough_objection(self, question: Question, limit: float, generator: np.random.Generator) -> str:
-        # Where only NUTS can sample the prior, a flat one stands in, which a user who trusts the prior would not want.
-        if not (question.knowledge.has_belief or self.guarded):
-            return ""
-        belief, event, empty, _ = question.prepared(self.eta(question.episodes))
-        rough = -math.inf if empty else rough_log_prob(belief, event, limit, generator)
+        rough = _rough_log_prob(question.knowledge, question, self.eta(question.episodes), limit, generator)
         return _TOO_LIKELY.format(rough, limit) if rough > limit + _ROUGH_ERROR else ""
 
     def _posterior_objection(self, question: Question, limit: float, generator: np.random.Generator) -> str:
@@ -93,24 +112,11 @@ class PosteriorStopping(_PosteriorRule):
         for share in _DATA_SHARES:
             posterior, goal = self._posterior(question, share), Goal(_STDERR)
             found, _ = estimate(posterior, question.policy, question.epsilon, goal, generator, known=question.scope)
-            if not (posterior.independent_draws and found.doubt and found.log_prob < _FAR_BEYOND * limit):
+            if not (found.doubt and found.log_prob < _FAR_BEYOND * limit):
                 break
         if found.log_prob + _ALLOWANCE * found.stderr >= limit:
             return _TOO_LIKELY.format(found.log_prob, limit)
         return found.doubt and f"the estimate of the error probability is not reliable, as {found.doubt}"
-
-    def _likelihood_objection(self, question: Question, generator: np.random.Generator) -> str:
-        belief, event, empty, _ = question.prepared(_LIKELIHOOD_ONLY)
-        if empty:
-            return ""
-        ratio = float(np.min(find_modes(belief, event, generator).modes.cost)) / _LIKELIHOOD_ONLY
-        # The data can hide a rare outcome with a chance of about exp(−ratio), in any one of the cells.
-        if ratio >= (needed := math.log(event.structure.available.size) - math.log(question.delta)):
-            return ""
-        return (
-            f"an MDP in which the policy is wrong explains the data almost as well: the log likelihood ratio is "
-            f"{ratio:.1f}, and must reach {needed:.1f}"
-        )
 
     def basis(self) -> str:
         if not self.guarded:

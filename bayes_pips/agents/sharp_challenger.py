@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_pips.agents.challengers import Challenger, Round, Tries
+from bayes_pips.agents.joint_challenger import joint_information
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.gaps import Cells, gap_information
 from bayes_pips.inference.belief import Belief, Information
@@ -32,7 +33,8 @@ class SharpChallenger(Challenger):
     """Rewards each cell with its KL divergence to the likeliest MDP in which a deviation pays, to second order.
 
     With ε = 0 it averages over all deviations, by their posterior probabilities. With ε > 0 the deviations are
-    whole policies: it averages over those that won by ε in recent draws from a tempered posterior.
+    whole policies: it averages over those that won by ε in recent draws from a tempered posterior. Where the
+    prior ties cells together, the likeliest MDPs are found in its own coordinates.
     """
 
     def init(self, knowledge: Knowledge, event: Event) -> Any:
@@ -45,6 +47,10 @@ class SharpChallenger(Challenger):
         )
 
     def reward(self, state: Any, now: Round, key: PRNGKeyArray) -> tuple[Cells, Any, Tries]:
+        if (joint := now.knowledge.joint) is not None:
+            exact, target = now.event.exact, now.knowledge.target  # type: ignore[attr-defined]
+            information, depth = joint_information(key, target, joint, now.event, state if exact else state.depth)
+            return information, depth if exact else state._replace(depth=depth), Tries(*jnp.zeros(2))
         knowledge = now.knowledge.data
         belief = knowledge.belief(now.eta, every_row=True)
         known = belief.information(knowledge.reward_std)

@@ -65,7 +65,7 @@ class SharpPIPS(PIPS):
             return SharpState(game, weights, reward, jnp.asarray(hold, float), episode * (1 + _LONGEST_HOLD))
 
         state = jax.lax.cond((state.allowance <= 0) | (episode > state.expires), respond, lambda: state)
-        return self.forced.play(play_key, knowledge, episode, state.weights), state
+        return self._played(play_key, knowledge, episode, state.weights), state
 
     def update(self, state: SharpState, knowledge: Knowledge, played: Episode) -> SharpState:
         earned = state.reward[jnp.arange(len(played.states)), played.states, played.actions]

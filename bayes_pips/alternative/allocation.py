@@ -30,6 +30,11 @@ class Schedule(NamedTuple):
     harmonic_rounds: int
 
 
+def even_visits(mdp: MDP) -> Allocation:
+    """Those of uniformly random actions."""
+    return visit_probabilities(mdp, mdp.available / np.maximum(mdp.available.sum(-1, keepdims=True), 1))
+
+
 def maximise(
     mdp: MDP, respond: Callable[[Allocation, bool], Cuts], schedule: Schedule
 ) -> tuple[float, float, Allocation]:
@@ -38,7 +43,7 @@ def maximise(
     `respond(allocation, thorough)` gives cuts that are low at an allocation. Its last call is a thorough one at
     the allocation returned.
     """
-    even = visit_probabilities(mdp, mdp.available / np.maximum(mdp.available.sum(-1, keepdims=True), 1))
+    even = even_visits(mdp)
     cuts = respond(even, True)
     if not len(cuts):
         return math.inf, math.inf, even

@@ -17,11 +17,12 @@ from bayes_pips.inference.draws import Draws
 from bayes_pips.inference.resampling import systematic_resample
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.precision import in_float64
+from bayes_pips.progress import counting_steps
 
 
 @in_float64
 def sample_alternatives(
-    posterior: Posterior, policy: ArrayLike, draws: int, *, epsilon: float = 0.0, seed: int = 0
+    posterior: Posterior, policy: ArrayLike, draws: int, *, epsilon: float = 0.0, seed: int = 0, progress: bool = True
 ) -> xr.DataTree:
     """Equally weighted draws in which `policy` is not ε-optimal, in a `posterior` group.
 
@@ -31,7 +32,8 @@ def sample_alternatives(
     actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
     generator = seeded(seed)
     posterior.require_room(draws)
-    found, _ = estimate(posterior, actions, epsilon, Goal(0.05, max(draws, 1000)), generator)
+    with counting_steps("Sampling", progress):
+        found, _ = estimate(posterior, actions, epsilon, Goal(0.05, max(draws, 1000)), generator)
     if found.log_prob == -np.inf:
         raise ValueError(
             "There are no alternatives to draw: the policy is good enough in every MDP that the prior allows."

@@ -27,7 +27,7 @@ from bayes_pips.precision import compiled, in_float64
 
 _PILOT_DRAWS = 512
 # Counting is the quicker method when at least this share of draws is in Alt.
-_COMMON = 0.06
+COMMON = 0.06
 # Adaptation stops once this share of the pilot's draws is effective.
 _EFFICIENT = 0.1
 _POOR_FIT = 0.025
@@ -113,7 +113,7 @@ def by_counting(
     """The share of plain draws in Alt. Unless told to `insist`, gives None if a pilot finds that too small."""
     batch = counting_batches(belief, event)
     share = np.isfinite(_fill(batch, _PILOT_DRAWS // 2, 0, generator)[0].log_weights).mean()
-    if share < _COMMON and not insist:
+    if share < COMMON and not insist:
         return None
     return _fill(batch, goal.draws(share), goal.keep, generator)[0].estimate("counting")
 

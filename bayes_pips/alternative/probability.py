@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -12,16 +12,18 @@ from bayes_pips.alternative.collapsed import by_conditioning
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Goal, by_counting, by_tilting, plain_points
 from bayes_pips.alternative.splitting import by_splitting
-from bayes_pips.alternative.tempering import by_conjugate_tempering, by_sampled_tempering
+from bayes_pips.alternative.tempering import by_tempering
 from bayes_pips.alternative.weights import Estimate
 from bayes_pips.checks import number
 from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.posterior import on_every_site
 from bayes_pips.inference.sampled import CollapsedPosterior, SampledPosterior
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.mdp.planning import choices, reachable
 from bayes_pips.precision import compiled, in_float64
+from bayes_pips.progress import counting_steps
 
 Method = Literal["auto", "counting", "tilting", "splitting", "tempering"]
 
@@ -77,62 +79,57 @@ def estimate(
     *,
     known: np.ndarray | None = None,
     method: Method = "auto",
+    previous: Estimate | None = None,
 ) -> tuple[Estimate, int]:
-    """Pr(Alt), and the number of (stage, state) left out. `known` replaces the visited ones as the scope's limit."""
+    """Pr(Alt), and the number of (stage, state) left out. `known` replaces the visited ones as the scope's limit.
+
+    A search may start where that of the `previous` estimate, under the same model, ended.
+    """
+    posterior = on_every_site(posterior) if method == "tempering" else posterior
     belief, event, empty, left_out = prepare(
         posterior.knowledge, float(posterior.eta), policy, epsilon, epsilon == 0, known
     )
     if empty and (posterior.read.full_support or not jax.device_get(event).deviations.any()):
         result = Estimate(-np.inf, 0.0, "bounds", 0, np.nan)
     else:
-        result = _estimate(posterior, belief, event, goal, generator, method)
+        result = _estimate(posterior, _Task(belief, event, goal, generator, method, previous))
     return result, int(left_out)
 
 
+class _Task(NamedTuple):
+    belief: Belief
+    event: Event
+    goal: Goal
+    generator: np.random.Generator
+    method: Method
+    previous: Estimate | None
+
+
 @singledispatch
-def _estimate(
-    posterior: Posterior, belief: Belief, event: Event, goal: Goal, generator: np.random.Generator, method: Method
-) -> Estimate:
+def _estimate(posterior: Posterior, task: _Task) -> Estimate:
     """Each kind of posterior has its estimators."""
-    if method == "tempering":
-        return by_conjugate_tempering(posterior, event, generator)
-    if method == "splitting":
-        return _split(belief, event, goal, generator)
-    if method == "tilting":
-        return by_tilting(belief, event, goal, generator)
-    counted = by_counting(belief, event, goal, generator, insist=method == "counting")
-    return counted or _tilt_or_split(belief, event, goal, generator)
+    if task.method == "splitting":
+        return _split(*task[:4])
+    if task.method == "tilting":
+        return by_tilting(*task[:4])
+    return by_counting(*task[:4], insist=task.method == "counting") or _tilt_or_split(*task[:4])
 
 
 @_estimate.register
-def _sampled(
-    posterior: SampledPosterior,
-    belief: Belief,
-    event: Event,
-    goal: Goal,
-    generator: np.random.Generator,
-    method: Method,
-) -> Estimate:
-    if method not in ("auto", "tempering"):
-        raise ValueError(f"method={method!r} needs a conjugate posterior. Use 'auto' or 'tempering'.")
-    return by_sampled_tempering(posterior, event, goal, generator)
+def _sampled(posterior: SampledPosterior, task: _Task) -> Estimate:
+    if task.method not in ("auto", "tempering", "counting"):
+        raise ValueError(f"method={task.method!r} needs a conjugate posterior. Use 'auto', 'tempering' or 'counting'.")
+    return by_tempering(on_every_site(posterior), *task[1:4], task.previous, only_counting=task.method == "counting")
 
 
 @_estimate.register
-def _collapsed(
-    posterior: CollapsedPosterior,
-    belief: Belief,
-    event: Event,
-    goal: Goal,
-    generator: np.random.Generator,
-    method: Method,
-) -> Estimate:
-    if method != "auto":
-        return _sampled(posterior, belief, event, goal, generator, method)
-    conditioned = by_conditioning(posterior, event, goal, generator)
+def _collapsed(posterior: CollapsedPosterior, task: _Task) -> Estimate:
+    if task.method != "auto":
+        return _sampled(posterior, task)
+    conditioned = by_conditioning(posterior, *task[1:4], task.previous)
     if not conditioned.doubt or posterior.read.program.size > _TEMPERING_SIZE:
         return conditioned
-    tempered = by_sampled_tempering(posterior, event, goal, generator)
+    tempered = _sampled(posterior, task)
     return conditioned if tempered.doubt else tempered
 
 
@@ -161,18 +158,20 @@ def error_probability(
     seed: int = 0,
     target_stderr: float = 0.03,
     method: Method = "auto",
+    progress: bool = True,
 ) -> ErrorProbability:
     """The posterior probability that `policy` is more than `epsilon` from optimal, however small.
 
     With ε = 0, the probability that its action is not optimal at some visited (stage, state) that it can reach.
     "auto" counts draws where that suffices, samples from tilted posteriors where it does not, and falls back on
-    splitting. "tempering" is an independent and slower check, and the method for priors that only NUTS can sample.
+    splitting. "tempering" is thermodynamic integration: the method for any other prior, and an independent check.
     """
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")
     goal = Goal(number("target_stderr", target_stderr, positive=True))
     actions, epsilon = posterior.problem.policy(policy), number("epsilon", epsilon)
-    found, left_out = estimate(posterior, actions, epsilon, goal, seeded(seed), method=method)
+    with counting_steps("Estimating", progress):
+        found, left_out = estimate(posterior, actions, epsilon, goal, seeded(seed), method=method)
     return ErrorProbability(
         found.log_prob,
         found.stderr,

@@ -1,186 +1,233 @@
-"""Pr(Alt) by sequential Monte Carlo: particles stay inside Alt while η rises from where Alt is common.
+"""Pr(Alt) under any prior, by thermodynamic integration in the model's own coordinates.
 
-It needs no search and no conjugacy, so it serves any prior, and checks the tilted mixture independently. Raising η
-scales every mode's cost alike, so the mode that dominates at the end is not lost on the way.
+The posterior's mass is integrated from normal approximations at its modes, and Alt's from those at its likeliest
+points. So the cost follows how far the posterior is from normal, and not how small the probability is.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
-from scipy.special import logsumexp, softmax
+from scipy.special import log_ndtr, logsumexp
 
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import Goal, by_counting
-from bayes_pips.alternative.weights import Estimate
-from bayes_pips.inference.base_posterior import Posterior
-from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.distributions import break_sticks, stick_logits
-from bayes_pips.inference.ensemble import PARTICLES, Ensemble
-from bayes_pips.inference.program import Position
-from bayes_pips.inference.resampling import effective_size
-from bayes_pips.inference.sampled import SampledPosterior, spread_over
-from bayes_pips.inference.samplers import random_key
-from bayes_pips.inference.targets import Target
-from bayes_pips.mdp.planning import Parameters
-from bayes_pips.precision import compiled
+from bayes_pips.alternative.importance import COMMON, Goal
+from bayes_pips.alternative.likeliest import Alternatives, likeliest_alternatives
+from bayes_pips.alternative.margins import ANY_POLICY, Margins
+from bayes_pips.alternative.weights import Estimate, judge_weights
+from bayes_pips.inference.density import Points
+from bayes_pips.inference.integration import Mass, Particles, integrate
+from bayes_pips.inference.laplace import (
+    NEGLIGIBLE,
+    Landscape,
+    Normal,
+    find_modes,
+    is_neck,
+    normal_at,
+    polished,
+    still_fits,
+)
+from bayes_pips.inference.reference import Component, Reference
+from bayes_pips.inference.sampled import SampledPosterior
 
-# Tempering starts from the largest η at which this share of draws is in Alt.
-_COMMON = 0.1
-# Counting moves every particle at most this many times. Tempering takes over if that would give too few hits.
-_MAX_SWEEPS, _FEWEST_HITS = 400, 400
-# Tempering is repeated, up to this many runs, until its error is this share of the log probability.
-_MAX_RUNS, _RELATIVE_ERROR = 4, 0.007
-_TOO_RARE = "the alternative set is too rare under the prior to start from"
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _ConjugateTarget:
-    """Coordinates are the rows' stick-breaking logits, then the logits of the unit rewards."""
-
-    prior: Belief
-    posterior: Belief
-
-    def log_densities(self, position: Position) -> tuple[Array, Array]:
-        sticks, logits = self.prior.split(position)
-        possible, units = self.prior.concentration > 0, jax.nn.sigmoid(logits)
-        logs, jacobian = break_sticks(sticks, possible)
-        before, after = (
-            ((belief.concentration - 1) * jnp.where(possible, logs, 0)).sum() + belief.rewards.log_kernel(units).sum()
-            for belief in (self.prior, self.posterior)
-        )
-        return before + jacobian.sum() + (
-            jax.nn.log_sigmoid(logits) + jax.nn.log_sigmoid(-logits)
-        ).sum(), after - before
-
-    def parameters(self, position: Position) -> Parameters:
-        sticks, logits = self.prior.split(position)
-        return self.prior.assemble(
-            jnp.exp(break_sticks(sticks, self.prior.concentration > 0)[0]), jax.nn.sigmoid(logits)
-        )
-
-    def position(self, key: PRNGKeyArray, point: Array) -> Position:
-        gammas, units = self.prior.split(point)
-        sticks = stick_logits(gammas, self.prior.concentration > 0, jax.random.normal(key, gammas.shape))
-        return self.prior.join(sticks, jax.scipy.special.logit(jnp.clip(units, 1e-15, 1 - 1e-15)))
-
-    def log_normaliser(self, belief: Belief, eta: float) -> Array:
-        """log ∫ prior × likelihood^η, for the belief at that η, up to a constant."""
-        peak = belief.rewards.peak
-        lift = (1 - eta) * self.prior.rewards.log_kernel(peak) + eta * self.posterior.rewards.log_kernel(peak)
-        return belief.log_mass() + lift.sum()
+# Past Alt's edge the density falls by e over 1/λ of margin. Outside it is cut off by a half normal of this many such
+# lengths. The two together spread over about `_SPREAD` lengths, and over a third of their mass is in Alt.
+_WALL, _SPREAD = 0.7, 1.2
+_MAX_COMPONENTS = 256
+# Components get Hessians of their own until those have this many entries.
+_HESSIAN_ENTRIES, _MAX_HESSIANS = 3e5, 24
+# Runs are added while the error is too large, until they have taken this much of `Density.work`: some ten seconds.
+_BUDGET, _MAX_RUNS = 1.5e8, 32
+# Down to this share, counting can stand in for a search that is in doubt.
+_COUNTABLE = 0.003
+_NOTHING_FOUND = Estimate(np.nan, np.nan, "tempering", 0, 0.0, doubt="the search found no alternative")
+_FUNNEL = (
+    "the likeliest alternative is in the neck of a funnel, where a scale is tiny. Write that site as "
+    "centre + scale × a standard normal one"
+)
 
 
-def _finished(ensemble: Ensemble, start_stderr: float = 0.0) -> Estimate:
-    log_prob, stderr, doubt = ensemble.pooled()
-    count = len(ensemble.positions)
-    ess = effective_size(ensemble.log_ratios) * ensemble.islands.shape[1]
-    weights = np.repeat(ensemble.log_ratios, ensemble.islands.shape[1])
-    stderr = float(np.hypot(stderr, start_stderr))
-    return Estimate(
-        min(log_prob, 0.0),
-        stderr,
-        "tempering",
-        count * ensemble.stages,
-        ess,
-        np.nan,
-        doubt,
-        ensemble.positions,
-        weights,
-    )
+class _Wall:
+    """The posterior's log density in Alt, falling away outside it. A hard edge would give the particles no gradient."""
+
+    def __init__(self, margins: Margins, widths: np.ndarray) -> None:
+        self._margins, self._widths = margins, widths
+
+    def depths(self, points: Points) -> tuple[np.ndarray, Points]:
+        """How many widths of the wall each point is inside Alt, and the gradient of that."""
+        margins = self._margins
+        if margins.event.exact:
+            deviations, depths = margins.leading(points, self._widths)
+            return depths, margins(points, deviations)[1] / self._widths[deviations, None]
+        excess, normals = margins(points, np.full(len(points), ANY_POLICY))
+        # The loss is 0 wherever the policy is optimal. Its log has the same slope at the edge, and keeps falling.
+        share, width = np.maximum(1 + excess / margins.threshold, 0), self._widths[0]
+        return np.log(share) * margins.threshold / width, normals / (width * share[:, None])
+
+    def __call__(self, points: Points) -> tuple[np.ndarray, Points]:
+        (values, slopes), (depths, normals) = self._margins.density(points), self.depths(points)
+        outside = np.maximum(-np.nan_to_num(depths, nan=-np.inf), 0)
+        return values - outside**2 / 2, slopes + np.nan_to_num(outside[:, None] * normals, posinf=0, neginf=0)
 
 
-def by_conjugate_tempering(posterior: Posterior, event: Event, generator: np.random.Generator) -> Estimate:
-    """The closed form gives the first particles and the unconstrained normalisers."""
-    knowledge, eta = posterior.knowledge, posterior.eta
-    if knowledge.layout.owners is not None:
-        raise ValueError("This posterior is too large for tempering. Use method='auto' or 'splitting'.")
-    for start_eta in eta * 3.0 ** -np.arange(60):
-        belief, flat = knowledge.belief(start_eta), start_eta * posterior.sharpness < 1
-        if (start := by_counting(belief, event, Goal(0.05, PARTICLES), generator, insist=flat)) is not None:
-            break
-    if start is None or start.doubt or start.points is None:
-        return Estimate(np.nan, np.nan, "tempering", 0, 0.0, doubt=_TOO_RARE)
-    if start_eta == eta:
-        return start
-    target = _ConjugateTarget(knowledge.belief(0.0), knowledge.belief(1.0))
-    points: Any = generator.permutation(np.resize(start.points, (PARTICLES, belief.size)))
-    positions = jax.vmap(target.position)(jax.random.split(random_key(generator), PARTICLES), points)
-    ensemble = Ensemble(target, np.asarray(positions), start_eta, generator, event)
-    ensemble.run_to(eta)
-    unconstrained = target.log_normaliser(knowledge.belief(eta), eta) - target.log_normaliser(belief, start_eta)
-    ensemble.log_ratios += start.log_prob - float(unconstrained)
-    return _finished(ensemble, start.stderr).without_draws()
+def _restricted(particles: Particles, margins: Margins) -> Particles:
+    inside = margins.leading(particles.points)[1].reshape(particles.log_weights.shape) > 0
+    return particles._replace(log_weights=np.where(inside, particles.log_weights, -np.inf))
 
 
-@compiled()
-def _inside(target: Target, event: Event, positions: Array) -> Array:
-    return jax.lax.map(lambda position: event.contains(target.parameters(position)), positions, batch_size=128)
+def _components(margins: Margins, modes: list[Normal], found: Alternatives, count: int) -> list[Component]:
+    """Each is the normal approximation on the edge of Alt, and as thin across it as the wall and the fall beyond."""
+    components, size = list[Component](), margins.density.size
+    hessians = int(np.clip(_HESSIAN_ENTRIES / size**2, 2, _MAX_HESSIANS))
+    for index in np.flatnonzero(found.distinct[:count]):
+        point, height, _, normal, multiplier, _ = (column[index] for column in found.peaks)
+        lagrangian = partial(_lagrangian, margins, found.deviations[index], multiplier)
+        shape = min(modes, key=lambda mode: mode.distances(point[None])[0])
+        pull = normal @ shape.root * multiplier / _SPREAD
+        across = pull / (np.linalg.norm(pull) or 1)
+        if hessians and not still_fits(lagrangian, point, shape, across):
+            thin = np.outer(normal, normal) * (multiplier / _SPREAD) ** 2
+            components.append(Component.of(normal_at(lagrangian, point, height, shape, thin)))
+            hessians -= 1
+        else:
+            squeeze = (1 + pull @ pull) ** -0.5
+            components.append(
+                Component(point, shape, across, squeeze, height + shape.log_determinant + np.log(squeeze))
+            )
+    return components
 
 
-def by_sampled_tempering(
-    posterior: SampledPosterior, event: Event, goal: Goal, generator: np.random.Generator
+def _lagrangian(margins: Margins, deviation: int, multiplier: float, points: Points) -> tuple[np.ndarray, Points]:
+    (values, slopes), (leads, normals) = margins.density(points), margins(points, np.full(len(points), deviation))
+    return values + multiplier * leads, slopes + multiplier * normals
+
+
+def _wall(margins: Margins, mode: Normal, found: Alternatives, count: int) -> _Wall:
+    """It is narrow enough for every likely point of each deviation, and to keep the posterior's own bulk out."""
+    peaks, deviations = found.peaks.select(np.arange(count)), found.deviations[:count]
+    spreads = np.linalg.norm(peaks.normals @ mode.root, axis=-1) + margins.threshold
+    exact, centre = margins.event.exact, np.tile(mode.centre, (count, 1))
+    gaps = -margins(centre, deviations if exact else np.full(count, ANY_POLICY))[0]
+    gaps = gaps if exact else -margins.threshold * np.log(np.maximum(1 - gaps / margins.threshold, 1e-300))
+    clear = np.where(gaps > 2 * margins.threshold * exact, gaps, np.inf) / np.sqrt(2 * abs(found.least) + NEGLIGIBLE)
+    own = np.minimum(_WALL / (peaks.multipliers + 1 / spreads), clear)
+    # A deviation that the search has no use for still counts, but behind a hard edge.
+    widths = np.full(margins.cells, np.inf)
+    np.minimum.at(widths, deviations if exact else 0 * deviations, own)
+    return _Wall(margins, np.where(np.isfinite(widths), widths, 1e-6 * own.min()))
+
+
+class _Runs:
+    """Independent runs of one integral."""
+
+    def __init__(self, run: Callable[[], Particles]) -> None:
+        self._run, self.each = run, [run()]
+
+    def add(self) -> None:
+        self.each.append(self._run())
+
+    @property
+    def log_weights(self) -> np.ndarray:
+        return np.concatenate([run.log_weights for run in self.each])
+
+    @property
+    def mass(self) -> Mass:
+        return Mass.of(self.each)
+
+
+def by_tempering(
+    posterior: SampledPosterior,
+    event: Event,
+    goal: Goal,
+    generator: np.random.Generator,
+    previous: Estimate | None = None,
+    *,
+    only_counting: bool = False,
 ) -> Estimate:
-    """Count draws if enough are in Alt. Otherwise lower η until Alt is common, and raise it again inside."""
-    full = posterior.on_every_site()
-    count = PARTICLES * max(-(-goal.keep // PARTICLES), 1)
+    """Where Alt is common, its share of the posterior's own particles is the estimate."""
+    density = posterior.density()
+    start, known = (None, None) if previous is None or not isinstance(previous.starts, tuple) else previous.starts
+    landscape, margins = find_modes(density, generator, start), Margins(density, event)
+    whole = _Runs(partial(integrate, density, Reference.at_modes(landscape), generator))
+    doubt, hits = landscape.doubt, [_restricted(whole.each[0], margins)]
 
-    def start() -> Ensemble:
-        return Ensemble(full.target, generator.permutation(spread_over(full.chains, count)), full.eta, generator)
+    def may_go_on(runs: int, result: Estimate) -> bool:
+        lacking = result.ess < goal.keep or not result.stderr <= goal.stderr or result.doubt != doubt
+        effort = 1 + goal.keep / 1000
+        return lacking and runs < _MAX_RUNS * effort and density.work < _BUDGET * effort
 
-    if goal.keep:
-        result = _lower_then_raise_eta(start(), event, full.sharpness, final_mixes=3)
-        result = replace(result, decode=lambda positions: full.sites_at(positions, generator))
-    elif counted := _count(start(), event, goal):
-        result = counted
+    def count() -> Estimate:
+        while may_go_on(len(hits), result := _counted(hits, whole, doubt)):
+            whole.add()
+            hits.append(_restricted(whole.each[-1], margins))
+        return result
+
+    share = np.exp(logsumexp(hits[0].log_weights) - logsumexp(whole.log_weights))
+    if only_counting or share > COMMON:
+        result = count()
+    elif not len((known := likeliest_alternatives(margins, landscape, generator, known)).costs):
+        result = count() if share else _NOTHING_FOUND
     else:
-        runs = [result := _lower_then_raise_eta(start(), event, full.sharpness)]
-        while (
-            not result.doubt
-            and len(runs) < _MAX_RUNS
-            and result.stderr > max(goal.stderr, -_RELATIVE_ERROR * result.log_prob)
-        ):
-            runs.append(_lower_then_raise_eta(start(), event, full.sharpness))
-            result = _averaged(runs)
-    return replace(result, doubt=full.doubt or result.doubt)
+        part, more = _part_in_alt(margins, landscape, known, generator)
+        if more and share > _COUNTABLE:
+            result = count()
+        else:
+            doubt, hits = doubt or more, part.each
+            while may_go_on(len(hits) + len(whole.each), result := _ratio(part, whole, doubt)):
+                gains = [runs.mass.stderr**2 / len(runs.each) for runs in (part, whole)]
+                (whole if gains[1] > gains[0] and result.ess >= goal.keep and not part.mass.doubt else part).add()
+    result = replace(result, starts=(landscape.modes[0].centre, known))
+    log_weights = np.concatenate([run.log_weights.ravel() for run in hits])
+    if not goal.keep or not (inside := np.isfinite(log_weights)).any():
+        return result
+    positions = density.positions(np.concatenate([run.points for run in hits])[inside])
+    decode = partial(posterior.sites_at, generator=generator)
+    return replace(result, points=positions, log_weights=log_weights[inside], decode=decode)
 
 
-def _count(ensemble: Ensemble, event: Event, goal: Goal) -> Estimate | None:
-    """Each particle is a chain of its own, so the spread of their shares in Alt gives the error."""
-    hits = np.zeros(len(ensemble.positions))
-    for sweeps in range(1, _MAX_SWEEPS + 1):
-        ensemble.move()
-        hits += _inside(ensemble.target, event, ensemble.positions)
-        if sweeps >= 8 and hits.sum() / sweeps * _MAX_SWEEPS < _FEWEST_HITS:
-            return None
-        if sweeps >= 8 and (stderr := np.sqrt(hits.var() * len(hits) + hits.max() ** 2) / hits.sum()) < goal.stderr:
-            break
-    log_prob = float(np.log(hits.mean() / sweeps))
-    return Estimate(log_prob, float(stderr), "counting", len(hits) * sweeps, float(hits.sum() ** 2 / (hits**2).sum()))
+def _part_in_alt(
+    margins: Margins, landscape: Landscape, found: Alternatives, generator: np.random.Generator
+) -> tuple[_Runs, str]:
+    likely = found.costs < found.least + NEGLIGIBLE + min(max(-landscape.modes[0].log_determinant, 0), NEGLIGIBLE) / 2
+    count, doubt = int((likely & (np.cumsum(found.distinct) <= _MAX_COMPONENTS)).sum()), ""
+    if not found.settled:
+        doubt = "the search was still finding likely alternatives when it stopped"
+    elif logsumexp(-found.costs[count:][found.distinct[count:]]) > found.log_mass - 3:
+        doubt = "there are more likely alternatives than the mixture has room for"
+    components = _components(margins, landscape.modes, found, count)
+    lagrangian = partial(_lagrangian, margins, found.deviations[0], found.peaks.multipliers[0])
+    best = components[0].shape._replace(centre=components[0].centre)
+    # Only in a neck is the density higher than at the posterior's own modes.
+    if found.least < -1 or (components[0].squeeze == 1 and is_neck(lagrangian, best)):
+        doubt = _FUNNEL
+    reference = Reference(components)
+    wall = _wall(margins, landscape.modes[0], found, count)
+    return _Runs(lambda: _restricted(integrate(wall, reference, generator), margins)), doubt
 
 
-def _lower_then_raise_eta(ensemble: Ensemble, event: Event, sharpness: float, final_mixes: int = 0) -> Estimate:
-    eta = ensemble.eta
-    for _ in ensemble.toward(min(0.01 / sharpness, eta)):
-        inside = np.asarray(_inside(ensemble.target, event, ensemble.positions)).reshape(ensemble.islands.shape[:2])
-        if inside.mean() >= _COMMON:
-            break
-    if not inside.any(-1).all():
-        return Estimate(np.nan, np.nan, "tempering", inside.size * ensemble.stages, 0.0, doubt=_TOO_RARE)
-    ensemble.resample(np.where(inside, 0, -np.inf))
-    ensemble.region = event
-    ensemble.run_to(eta)
-    for _ in range(final_mixes):
-        ensemble.mix()
-    return _finished(ensemble)
+def _ratio(part: _Runs, whole: _Runs, doubt: str) -> Estimate:
+    inner, outer = part.mass, whole.mass
+    result = judge_weights(part.log_weights.ravel() - outer.log, "tempering", doubt)
+    stderr = float(np.hypot(inner.stderr, outer.stderr))
+    return replace(result, stderr=stderr, doubt=doubt or outer.doubt or result.doubt or inner.doubt)
 
 
-def _averaged(runs: list[Estimate]) -> Estimate:
-    log_probs = np.array([run.log_prob for run in runs])
-    stderr = float(np.linalg.norm(softmax(log_probs) * [run.stderr for run in runs]))
-    totals = (sum(run.draws for run in runs), sum(run.ess for run in runs))
-    return Estimate(float(logsumexp(log_probs) - np.log(len(runs))), stderr, "tempering", *totals, doubt=runs[-1].doubt)
+def _counted(hits: list[Particles], whole: _Runs, doubt: str) -> Estimate:
+    outer = whole.mass
+    inside = np.concatenate([run.log_weights for run in hits]) - outer.log
+    result = judge_weights(inside.ravel(), "counting", doubt)
+    # The two sums share their particles, so what counts is each one's departure from the common share.
+    excess = np.exp(inside - result.log_prob) - np.exp(whole.log_weights - outer.log)
+    variance = max(excess.mean(-1).var(ddof=1) / len(excess), excess.var() / excess.size) + 1 / excess.size**2
+    return replace(result, stderr=float(np.sqrt(variance)), doubt=doubt or outer.doubt or result.doubt)
+
+
+def laplace_log_prob(margins: Margins, start: np.ndarray, generator: np.random.Generator) -> float:
+    """The tail of a normal at the likeliest point that a quick search finds from the mode above `start`."""
+    mode = polished(margins.density, start)
+    found = likeliest_alternatives(margins, Landscape([mode], start[None], ""), generator, thorough=False)
+    if not len(found.costs):
+        return -np.inf
+    depth = found.peaks.multipliers[0] * np.linalg.norm(found.peaks.normals[0] @ mode.root)
+    return float(log_ndtr(-depth) + depth**2 / 2 - found.least)

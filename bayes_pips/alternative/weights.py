@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -29,9 +30,11 @@ class Estimate:
     log_weights: Float[np.ndarray, "draw"] | None = None
     # Turns points into site values. None means that they are points of the conjugate belief.
     decode: Callable[[np.ndarray], dict[str, np.ndarray]] | None = None
+    # Where a search for a like posterior, such as the next checkpoint's, can start.
+    starts: Any = None
 
     def without_draws(self) -> "Estimate":
-        return replace(self, points=None, log_weights=None, decode=None)
+        return replace(self, points=None, log_weights=None, decode=None, starts=None)
 
 
 def pareto_k(log_weights: np.ndarray) -> float:
@@ -40,7 +43,7 @@ def pareto_k(log_weights: np.ndarray) -> float:
 
     finite = np.sort(log_weights[np.isfinite(log_weights)])
     tail = int(np.ceil(min(len(finite) / 5, 3 * np.sqrt(len(finite)))))
-    if tail < 10 or finite[-tail + tail // 4] - finite[-tail - 1] < 1e-9:
+    if tail < 10 or finite[-tail + tail // 4] - finite[-tail + 1] < 1e-9:
         return np.nan
     # psislw negates its input.
     return float(array_stats.psislw(finite[-1] - finite)[1])

@@ -24,6 +24,7 @@ from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.solution import solve
 from bayes_pips.parallel import Advance, run_jobs
 from bayes_pips.precision import in_float64
+from bayes_pips.progress import counting_steps
 
 # What stands in for an estimate that Ctrl-C forestalled.
 _UNMADE = dict.fromkeys(["log_prob", "stderr", "ess", "pareto_k"], np.nan) | {"method": "", "doubt": "interrupted"}
@@ -66,23 +67,30 @@ def contraction(
     models = [_model_for(runs.isel(agent=index), problem, prior, likelihood) for index in range(runs.sizes["agent"])]
     for model in models:
         model.require_covering(mdp)
-        actions = target_policy(mdp, model.knowledge(mdp.likelihood_std), policy, epsilon)
+        actions = target_policy(mdp, model, policy, epsilon)
 
     seeds, episodes, reachable = runs["seed"].to_numpy(), runs["episode"].to_numpy(), solve(mdp).reachable
     found: Any = np.empty([runs.sizes[dim] for dim in RUN], object)
 
-    def work(index: tuple[int, ...], advance: Advance) -> None:
-        generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
-        statistics = recorded_statistics(runs.isel(dict(zip(RUN, index, strict=True))), problem)
-        posterior = posterior_of(statistics, models[index[0]], mdp.likelihood_std, seed=seed)
-        found[index] = estimate(posterior, actions, epsilon, goal, generator, known=reachable)[0].without_draws()
-        advance(1)
+    def work(indices: list[tuple[int, ...]], advance: Advance) -> None:
+        previous = None
+        for index in indices:
+            generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
+            statistics = recorded_statistics(runs.isel(dict(zip(RUN, index, strict=True))), problem)
+            posterior = posterior_of(statistics, models[index[0]], mdp.likelihood_std, seed=seed)
+            previous = estimate(posterior, actions, epsilon, goal, generator, known=reachable, previous=previous)[0]
+            found[index] = previous.without_draws()
+            advance(1)
 
-    # The last checkpoints come first: they need the slowest code, which then compiles beside the rest.
-    jobs = list(np.ndindex(found.shape))[::-1]
+    jobs: list[list[tuple[int, ...]]] = []
+    for run in reversed(list(np.ndindex(found.shape[:2]))):
+        indices = [(*run, checkpoint) for checkpoint in range(len(episodes))]
+        # A sampled posterior starts from the one before. Otherwise the last checkpoints come first: they need the
+        # slowest code, which then compiles beside the rest.
+        jobs += [[index] for index in reversed(indices)] if models[run[0]].is_data else [indices]
     interrupted = bool(runs.attrs.get("interrupted"))
     try:
-        run_jobs(work, jobs, total=len(jobs), unit="estimates", progress=progress, workers=workers)
+        run_jobs(work, jobs, total=found.size, unit="estimates", progress=progress, workers=workers)
     except KeyboardInterrupt:
         if not (made := sum(each is not None for each in found.flat)):
             raise
@@ -142,13 +150,27 @@ def optimal_rates(curve: xr.Dataset, given: LowerBound | None = None) -> list[tu
     groups: dict[str, tuple[Any, list[str]]] = {}
     for index, name in enumerate(curve["agent"].to_numpy()):
         model = model_of(curve.isel(agent=index), mdp.problem)
-        groups.setdefault(setting_of(mdp, model.cells, epsilon, policy), (model, []))[1].append(str(name))
-    if given is not None and given.setting not in groups:
+        groups.setdefault(setting_of(mdp, model, epsilon, policy), (model, []))[1].append(str(name))
+
+    def is_given(setting: str) -> bool:
+        return given is not None and setting in (given.setting, given.setting[: given.setting.find(":") + 1])
+
+    if given is not None and not any(map(is_given, groups)):
         raise ValueError(
             "This bound is for another MDP, epsilon, policy or prior than the curve, so it is not the curve's "
             "optimal rate. Give lower_bound the same ones, or leave bound out to have it computed."
         )
-    return [
-        (given if given is not None and given.setting == setting else optimal_rate(mdp, model, epsilon, policy), names)
-        for setting, (model, names) in groups.items()
-    ]
+    rates = []
+    for setting, (model, names) in groups.items():
+        if given is not None and is_given(setting):
+            rates.append((given, names))
+        elif model.full_support or model.program is not None:
+            with counting_steps("Bounding the rate"):
+                rates.append((optimal_rate(mdp, model, epsilon, policy), names))
+        else:
+            warnings.warn(
+                f"The optimal rate for {listing(names)} is left out, as a saved file could not hold that prior. "
+                "Pass bound=lower_bound(mdp, prior=...).",
+                stacklevel=3,
+            )
+    return [(rate, names) for rate, names in rates if rate.closest is None]

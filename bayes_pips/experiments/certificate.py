@@ -119,7 +119,7 @@ class Certifier:
             f"Certified after {question.episodes:,} episodes: except with probability at most {self.delta:g}, {claim} "
             f"{self.rule.basis()} It assumes that the states are Markov, and that the prior's support, shared stages "
             "and reward range hold."
-        )
+        ) + " It also assumes that the prior can give the true MDP." * (not self._model.full_support)
         return Certificate(question.policy, question.episodes, True, reason, statement, self.epsilon)
 
     def _closest_call(self, question: Question) -> str:

@@ -105,7 +105,7 @@ class _Identification(EpisodicSetup):
         super().__init__(mdp, agent, **options)
         self.certifier = Certifier(agent, self.model, *map(options.get, ("delta", "epsilon", "stopping", "limit")))  # type: ignore[arg-type]
         self.model.cells.require_matching_stages(mdp)
-        target_policy(mdp, self.model.knowledge(mdp.likelihood_std), None, self.certifier.epsilon)
+        target_policy(mdp, self.model, None, self.certifier.epsilon)
         self.system = {"reachable": self.solution.reachable, "correlation": _correlation(mdp, agent.likelihood)}
 
     def new_run(self, seeds: Sequence[int]) -> "_CheckedRun":

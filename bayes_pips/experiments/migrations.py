@@ -27,6 +27,9 @@ def _from_format_1(header: dict[str, Any], arrays: Arrays, kind: str) -> tuple[d
     if kind == "study":
         return header | {"blocks": False}, arrays | dict.fromkeys(["tables", "saves"], np.zeros(0, np.int64))
     settings = header["settings"]
+    if (prior := settings["prior"].get("fields", {})).get("reward_precision"):
+        # Format 1 held where it cut a normal's tails, which is no setting of the user's.
+        del prior["reward_low"], prior["reward_high"]
     settings["code"] = settings["code"] and {"digest": settings["code"], "software": "format 1"}
     return header | {"began_in_format_1": True}, arrays
 

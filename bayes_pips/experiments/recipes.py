@@ -61,7 +61,10 @@ def code_in(made: Any) -> list[str]:
 
 
 def rebuilt(made: Any, arrays: Arrays) -> Any:
-    """The object that a recipe without code describes. Sequences come back as tuples."""
+    """The object that a recipe without code describes. Sequences come back as tuples.
+
+    A setting that its class has gained since takes its default.
+    """
     if not isinstance(made, dict):
         return tuple(rebuilt(entry, arrays) for entry in made) if isinstance(made, list) else made
     if "array" in made:
@@ -72,7 +75,7 @@ def rebuilt(made: Any, arrays: Arrays) -> Any:
     if made["class"] not in SETTINGS:
         raise ValueError(f"This release of bayes-pips has no {made['class']}.")
     kind, names = SETTINGS[made["class"]]
-    return kind(**{name: parts[stored] for name, stored in names.items()})
+    return kind(**{name: parts[stored] for name, stored in names.items() if stored in parts})
 
 
 def differences(saved: Any, given: Any, name: str) -> list[str]:

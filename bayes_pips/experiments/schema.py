@@ -27,6 +27,7 @@ from bayes_pips.inference.conjugate import ConjugatePrior
 from bayes_pips.inference.hamiltonian import ChainState
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.online import CollapsedKnowledge, SampledKnowledge
+from bayes_pips.inference.tracking import Approximation
 from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.layout import Layout
 from bayes_pips.mdp.logged import Transitions
@@ -49,7 +50,7 @@ class Setting(NamedTuple):
 
 
 _AGENT = _fields("prior likelihood")
-_PIPS = _AGENT | _fields("epsilon challenger learner forced inflation clipping stickiness")
+_PIPS = _AGENT | _fields("epsilon challenger learner forced inflation clipping stickiness audit")
 _PRIOR = _fields("support known_rewards shared_stages reward_range")
 
 # A file can name no other class.
@@ -103,7 +104,8 @@ _KNOWLEDGE = _fields("structure concentration reward_low reward_width reward_pri
 STATES: dict[type, Fields] = {
     Knowledge: _KNOWLEDGE,
     CollapsedKnowledge: _KNOWLEDGE | _fields("refresh_at", walker="chain_state"),
-    SampledKnowledge: _KNOWLEDGE | _fields(walker="chain_state"),
+    SampledKnowledge: _KNOWLEDGE | _fields("approximation", walker="chain_state"),
+    Approximation: _fields("centre root prior_precision due_at"),
     Structure: _fields("initial available layout continuation payoffs criterion"),
     Layout: _fields("successors owners first depths"),
     Tally: _fields("counts visits reward_sums reward_squares"),

@@ -20,6 +20,7 @@ from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.memory import require_memory
 from bayes_pips.precision import compiled, in_float64
+from bayes_pips.progress import counting_steps
 
 _optimal_policy = compiled()(optimal_policy)
 
@@ -116,9 +117,14 @@ class Posterior:
         """The posterior mean MDP, in the layout of `knowledge`."""
         raise NotImplementedError
 
-    def log_evidence(self) -> Evidence:
-        """Exact for a conjugate prior, and otherwise by sequential Monte Carlo from the prior. It ignores η."""
+    def _evidence(self) -> Evidence:
         raise NotImplementedError
+
+    @in_float64
+    def log_evidence(self) -> Evidence:
+        """Exact for a conjugate prior, and otherwise by thermodynamic integration. It ignores η."""
+        with counting_steps("Integrating"):
+            return self._evidence()
 
     @in_float64
     def sample(self, draws: int, seed: int = 0, *, log_densities: bool = False, sparse: bool = False) -> xr.DataTree:

@@ -14,7 +14,7 @@ from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import log_marginal
 from bayes_pips.inference.samplers import batch_size, random_key, seeded
 from bayes_pips.mdp.planning import Parameters
-from bayes_pips.precision import compiled, in_float64
+from bayes_pips.precision import compiled
 
 
 class ConjugatePosterior(Posterior):
@@ -35,8 +35,7 @@ class ConjugatePosterior(Posterior):
     def mean(self) -> Parameters:
         return _mean(self.knowledge, self.eta)
 
-    @in_float64
-    def log_evidence(self) -> Evidence:
+    def _evidence(self) -> Evidence:
         return Evidence(float(_log_marginal(self.knowledge)), 0.0, True, "", self.read.cells.payoffs is None)
 
 

@@ -1,11 +1,12 @@
 """NumPyro distributions that stay right where the library's own do not."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln, xlogy
+from jax.scipy.special import xlogy
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, ExpandedDistribution, Independent, constraints
 from numpyro.distributions.transforms import Transform, biject_to
@@ -34,7 +35,7 @@ class _Face(constraints.Constraint):
         return (self.allowed,), (("allowed",), {})
 
 
-def _free(allowed: Array) -> Array:
+def free_sticks(allowed: Array) -> Array:
     """The allowed entries of each row but its last."""
     return allowed & (jnp.cumsum(allowed, -1) < allowed.sum(-1, keepdims=True))
 
@@ -45,7 +46,7 @@ def break_sticks(logits: Array, allowed: Array) -> tuple[Array, Array]:
     Under a Dirichlet the logits are independent, which suits a sampler with a diagonal metric. Those that the
     row does not use get a standard normal law through the Jacobian, so that its target is proper.
     """
-    free = _free(allowed)
+    free = free_sticks(allowed)
     left = jnp.where(free, jax.nn.log_sigmoid(-logits), 0)
     logs = jnp.where(free, jax.nn.log_sigmoid(logits), 0) + jnp.cumsum(left, -1) - left
     jacobian = jnp.where(allowed, logs, 0) - jnp.where(free, 0, logits**2 / 2)
@@ -56,7 +57,7 @@ def stick_logits(rows: Array, allowed: Array, unused: Array | float = 0.0) -> Ar
     """The inverse of `break_sticks`."""
     rows = jnp.where(allowed, jnp.maximum(rows, 1e-300), 0)
     later = jnp.flip(jnp.cumsum(jnp.flip(rows, -1), -1), -1)
-    return jnp.where(_free(allowed), jnp.log(rows) - jnp.log(jnp.roll(later, -1, -1)), unused)
+    return jnp.where(free_sticks(allowed), jnp.log(rows) - jnp.log(jnp.roll(later, -1, -1)), unused)
 
 
 class _OntoFace(Transform):
@@ -92,9 +93,20 @@ def base_law(law: Any) -> Any:
     return law
 
 
+def _log_gamma(x: Array) -> Array:
+    """Of a positive number, to 12 digits, by Stirling's series at x + 6. Its gradient is quicker than JAX's own."""
+    shifted, inverse = x + 6, 1 / (x + 6)
+    series = inverse * jnp.polyval(
+        np.array([-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12]), inverse**2
+    )
+    rising = math.prod((x + step) * inverse for step in range(6))
+    return (x - 0.5) * jnp.log(shifted) - shifted + math.log(2 * math.pi) / 2 + series - jnp.log(rising)
+
+
 def log_beta(concentration: Array, layout: Layout = DENSE) -> Array:
     """Each row's log multivariate beta function, over its positive entries."""
-    return layout.total(gammaln(jnp.where(concentration > 0, concentration, 1))) - gammaln(layout.total(concentration))
+    terms = jnp.where(concentration > 0, _log_gamma(jnp.where(concentration > 0, concentration, 1)), 0)
+    return layout.total(terms) - _log_gamma(layout.total(concentration))
 
 
 class SparseDirichlet(Distribution):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,9 +40,6 @@ class Knowledge:
     family: RewardFamily = field(metadata={"static": True})
     # Whether every visit is known to be in the counts too, as in a simulation. That saves summing them.
     simulated: bool = field(metadata={"static": True})
-
-    # Whether `belief` is this posterior, or at least that given the hyperparameters.
-    has_belief: ClassVar[bool] = True
 
     @classmethod
     def before_data(
@@ -117,6 +114,20 @@ class Knowledge:
     def refreshed(self, key: PRNGKeyArray, episode: Array) -> Self:
         """Called before each episode. A closed form is always up to date."""
         return self
+
+    def caught_up(self) -> Self:
+        """Called before an answer, if many episodes may have come since the last one began."""
+        return self
+
+    @property
+    def joint(self) -> Any:
+        """A normal approximation to a posterior that ties cells together, or None if they count as independent."""
+        return None
+
+    @property
+    def restricted(self) -> bool:
+        """Whether the prior may rule out MDPs that have its support, shared stages and reward range."""
+        return False
 
     @property
     def learnt(self) -> Any:
@@ -242,6 +253,10 @@ class Knowledge:
         rows = jnp.where(self.layout.spread(self.row_visits > 0), counts, self.concentration)
         rewards = self.reward_low + self.reward_width * jnp.clip(self.reward_data()[1], 0, 1)
         return Parameters(self.layout.normalised(rows), rewards)
+
+    def estimate(self) -> Parameters:
+        """The MDP from which to answer: M̂, unless cells inform each other. Then it is the posterior's centre."""
+        return self.empirical()
 
     def divergence(self, model: Parameters, other: Parameters, least: Any = 0.0) -> Float[Array, "stage state action"]:
         """KL(model ‖ other) for one visit to each cell, with `other`'s probabilities raised to at least `least`."""

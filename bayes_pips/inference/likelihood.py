@@ -14,6 +14,7 @@ from bayes_pips.inference.distributions import log_beta
 from bayes_pips.inference.families import reward_family
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.priors import Prior
+from bayes_pips.mdp.planning import pool_stages
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Tally
 
@@ -32,13 +33,18 @@ def with_noise_site(prior: Prior) -> Prior:
 
 def log_likelihood(problem: Problem, tally: Tally, sites: dict[str, Any], reward_std: Any) -> Float[Array, ""]:
     """Of statistics over next states, at the sites' values. A site `reward_std` overrides the argument."""
-    rows, means = sites["transitions"], sites["rewards"]
-    total = (tally.counts * jnp.log(jnp.where(tally.counts > 0, rows, 1))).sum()
+    rows = sites["transitions"]
+    counts = pool_stages(tally.counts, len(rows) if np.ndim(rows) == 4 else 1)
+    total = (counts * jnp.log(jnp.where(counts > 0, rows, 1))).sum()
+    return total + reward_log_likelihood(problem, tally, sites, reward_std)
+
+
+def reward_log_likelihood(problem: Problem, tally: Tally, sites: dict[str, Any], reward_std: Any) -> Any:
     # Rewards that come with the transition add nothing to what the transition says.
-    if np.ndim(means) == 4:
-        return total
+    if np.ndim(sites["rewards"]) == 4:
+        return 0.0
     family = reward_family(problem.likelihood)
-    return total + family.log_likelihood(tally, means, sites.get("reward_std", reward_std), problem)
+    return family.log_likelihood(tally, sites["rewards"], sites.get("reward_std", reward_std), problem)
 
 
 def log_marginal(knowledge: Knowledge, eta: Any = 1.0) -> Float[Array, ""]:

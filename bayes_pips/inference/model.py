@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Dirichlet
 
 from bayes_pips.inference import priors
 from bayes_pips.inference.conjugate import ConjugatePrior, Site, conjugate_cells, law_of
+from bayes_pips.inference.constants import constant_entries
 from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.inference.families import RewardFamily, reward_family
 from bayes_pips.inference.knowledge import Knowledge
@@ -30,11 +32,13 @@ CELL_SITES = ("transitions", "rewards")
 class Model:
     """A prior on a problem. `method` is "conjugate", "collapsed" or "nuts".
 
-    `cells` is the prior itself if that is conjugate. Otherwise it is the flat prior with the same support,
-    shared stages and reward bounds. `full_support` says that the prior is known to allow every MDP that it does.
+    `cells` is the prior itself if that is conjugate. Otherwise it is the enclosing class: the possible transitions,
+    shared stages and reward bounds. `full_support` says that the prior is known to allow every MDP in that class,
+    `independent` that no two cells share anything, and `fixed_rows` that it knows the transitions.
 
     A sampled prior is traced at once, as the variables that it reads may change: `program` has every latent site, and
-    `hyperparameters` those of the collapsed path. Without `blocks`, rows are padded however unequal they are.
+    `hyperparameters` those left once the conjugate ones are integrated out. Without `blocks`, rows are padded however
+    unequal they are.
     """
 
     prior: Prior
@@ -43,6 +47,8 @@ class Model:
     cells: ConjugatePrior
     full_support: bool = True
     has_factor: bool = False
+    independent: bool = True
+    fixed_rows: bool = False
     learns_noise: bool = False
     program: Any = None
     hyperparameters: Any = None
@@ -97,17 +103,22 @@ def read_model(prior: Prior | None, problem: Problem, likelihood: str = "gaussia
     if conjugate is not None:
         cells = ConjugatePrior(*(as_array(getattr(conjugate, part.name)) for part in fields(ConjugatePrior)))
         return Model(prior, problem, "nuts", cells, has_factor=found.has_factor, program=program)
-    collapsed = found.collapses and method == "auto"
+    if not program.size:
+        raise ValueError("The prior has no latent site, so it allows only one MDP. Sample what is unknown.")
+    collapsed, (cells, fixed_rows) = found.collapses and method == "auto", _enclosing_class(program, found)
+    integrated = CELL_SITES if collapsed else CELL_SITES[:1] * (found.rows_apart and method == "auto")
     return Model(
         prior,
         problem,
         "collapsed" if collapsed else "nuts",
-        _enclosing_flat_prior(program, found),
+        cells,
         full_support=found.direct and (found.collapses or not found.has_factor),
-        has_factor=found.has_factor,
+        has_factor=found.has_factor or not program.has_draws,
+        independent=found.independent,
+        fixed_rows=fixed_rows,
         learns_noise=found.learns_noise,
         program=program,
-        hyperparameters=Program(with_noise_site(prior), problem, CELL_SITES) if collapsed else None,
+        hyperparameters=Program(with_noise_site(prior), problem, integrated) if integrated else None,
     )
 
 
@@ -118,6 +129,8 @@ class _Dependencies:
         self._prior, self._problem = prior, problem
         self._run(lambda name: True, self._inspect_all)
         self._run(lambda name: name in CELL_SITES, self._inspect_cells)
+        if self.rows_apart:
+            self._run(lambda name: name == "transitions", self._inspect_rows)
 
     def _run(self, is_traced: Any, inspect: Any) -> None:
         def run(zero: jax.Array) -> None:
@@ -147,14 +160,26 @@ class _Dependencies:
         self._plain = all(
             is_latent(sites[name]) and sites[name]["scale"] is None for name in CELL_SITES[: 2 - self.known_rewards]
         )
-        self.bounds = None
+        self.bounds, entry_by_entry = None, self.known_rewards
         if "rewards" in samples:
-            support = getattr(samples["rewards"]["fn"].support, "base_constraint", samples["rewards"]["fn"].support)
+            support = samples["rewards"]["fn"].support
+            while hasattr(support, "base_constraint"):
+                support = support.base_constraint
             ends = (getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf))
             self.bounds = ends if is_constant(ends) else None
-        self.direct = self._plain and (self.known_rewards or self.bounds is not None)
+            # Any other support, such as the ordered vectors, ties the entries together.
+            entry_by_entry = self.bounds is not None and support.event_dim == 0
+        self.direct = self._plain and entry_by_entry
         fixed = self._plain and is_constant([law_of(sites[name]) for name in CELL_SITES])
+        alone = fixed and (self.known_rewards or not law_of(sites["rewards"]).event_shape)
+        self.independent = alone and self.direct and set(self.hyperparameters) <= {"reward_std"} and not self.has_factor
         self.cells = conjugate_cells(sites, self._problem) if fixed else None
+        rows = sites["transitions"]
+        fixed_dirichlet = isinstance(law := law_of(rows), Dirichlet | SparseDirichlet) and is_constant(law)
+        others = any(is_latent(site) for site in samples.values() if site is not rows)
+        self.rows_apart = (
+            self.cells is None and fixed_dirichlet and is_latent(rows) and rows["scale"] is None and others
+        )
         may_collapse = self._plain and bool(self.hyperparameters)
         self._conjugate_family = may_collapse and conjugate_cells(sites, self._problem, jnp) is not None
 
@@ -167,6 +192,13 @@ class _Dependencies:
             self._conjugate_family
             and is_constant((densities, noise))
             and any(is_latent(sites[name]) for name in self.hyperparameters)
+        )
+
+    def _inspect_rows(self, sites: dict[str, Site]) -> None:
+        """The rows keep their closed form if nothing else depends on them."""
+        others = [site for name, site in sites.items() if name != "transitions" and site["type"] != "plate"]
+        self.rows_apart = is_constant(
+            [(site.get("fn") if site["type"] == "sample" else None, site["value"]) for site in others]
         )
 
 
@@ -204,27 +236,32 @@ def _check_values(cells: ConjugatePrior) -> None:
 
 
 @compiled(static_argnums=0)
-def _cell_sites(program: Program, positions: jax.Array) -> dict[str, jax.Array]:
-    sites = jax.vmap(lambda position: values_of(program.evaluate(position)[1]))(positions)
-    return {name: sites[name] for name in CELL_SITES}
+def _cell_sites(program: Program, positions: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
+    """The two sites at these positions, and the transition probabilities that are the same at all."""
+
+    def at(position: jax.Array) -> dict[str, jax.Array]:
+        sites = values_of(program.evaluate(position)[1])
+        return {name: jnp.asarray(sites[name], float) for name in CELL_SITES}
+
+    return jax.vmap(at)(positions), constant_entries(lambda position: at(position)["transitions"], positions[0])
 
 
-def _enclosing_flat_prior(program: Program, found: _Dependencies) -> ConjugatePrior:
-    """Draws from the prior show what its sites' types do not."""
+def _enclosing_class(program: Program, found: _Dependencies) -> tuple[ConjugatePrior, bool]:
+    """A flat prior over every MDP that the program may give, and whether its transitions are fixed."""
     problem = program.problem
-    draws = jax.device_get(_cell_sites(program, forward_draws(program, random_key(seeded(0)))))
+    draws, constants = jax.device_get(_cell_sites(program, forward_draws(program, random_key(seeded(0)))))
     rows = draws["transitions"].reshape(BATCH, -1, problem.states, problem.actions, problem.states)
     invalid = ~((rows >= 0).all(-1) & np.isclose(rows.sum(-1), 1)).all(0)
     if invalid.any():
         raise ValueError(f"The site 'transitions' is not a probability vector at {problem.labels.first(invalid)}.")
     if not np.isfinite(draws["rewards"]).all():
         raise ValueError("The site 'rewards' holds NaN or an infinite value.")
-    support = 1.0 * rows.any(0)
+    support, fixed = 1.0 * (constants != 0).reshape(rows.shape[1:]), not np.isnan(constants).any()
     if draws["rewards"].ndim == 5:
         nothing = np.zeros((1, problem.states, problem.actions))
-        return ConjugatePrior(support, nothing, nothing, draws["rewards"][0])
+        return ConjugatePrior(support, nothing, nothing, draws["rewards"][0]), fixed
     means = draws["rewards"].reshape(BATCH, -1, problem.states, problem.actions)
     if found.known_rewards:
-        return ConjugatePrior(support, means[0], means[0])
+        return ConjugatePrior(support, means[0], means[0]), fixed
     flat = reward_family(problem.likelihood).flat_fields(means, found.bounds, problem)
-    return ConjugatePrior(support, **{name: part * np.ones(means.shape[1:]) for name, part in flat.items()})
+    return ConjugatePrior(support, **{name: part * np.ones(means.shape[1:]) for name, part in flat.items()}), fixed

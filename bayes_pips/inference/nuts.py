@@ -1,7 +1,7 @@
 """NumPyro's NUTS on a target, with ArviZ's convergence checks."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,17 +57,26 @@ def _run(
     return positions, diverging, state.adapt_state.step_size, state.adapt_state.inverse_mass_matrix
 
 
-def run_nuts(
-    target: Target, program: Program, eta: float, sharpness: float, draws: int, generator: np.random.Generator
-) -> Chains:
-    """At least `draws` in all. `sharpness` is about how many times more precise than the prior the likelihood is."""
-    rungs = int(np.log(max(eta * sharpness, 1)) / np.log(_LADDER))
-    states = []
-    prior_draws = np.nan_to_num(forward_draws(program, random_key(generator)))
-    median, spread = bulk_of(prior_draws)
-    # Starts far out in a vague prior's tails can be beyond recovery, so they are drawn in.
-    for start in np.clip(prior_draws[:CHAINS], median - spread, median + spread):
-        state: Any = (start, np.float64(0.1), spread**2)
+class Starts(NamedTuple):
+    """Where the chains start, each coordinate's spread there, and how many times sharper the posterior may be."""
+
+    positions: Float[np.ndarray, "chain coordinate"]
+    spread: Float[np.ndarray, "coordinate"]
+    sharpness: float
+
+    @classmethod
+    def from_prior(cls, program: Program, sharpness: float, generator: np.random.Generator) -> "Starts":
+        draws = np.nan_to_num(forward_draws(program, random_key(generator)))
+        median, spread = bulk_of(draws)
+        # Starts far out in a vague prior's tails can be beyond recovery, so they are drawn in.
+        return cls(np.clip(draws[:CHAINS], median - spread, median + spread), spread, sharpness)
+
+
+def run_nuts(target: Target, starts: Starts, eta: float, draws: int, generator: np.random.Generator) -> Chains:
+    """At least `draws` in all."""
+    rungs, states = int(np.log(max(eta * starts.sharpness, 1)) / np.log(_LADDER)), []
+    for start in starts.positions:
+        state: Any = (start, np.float64(0.1), starts.spread**2)
         for rung in [*range(rungs, 0, -1), 0, 0]:
             positions, _, step, metric = map(
                 np.asarray, _run(random_key(generator), target, eta / _LADDER**rung, *state, True)

@@ -1,5 +1,7 @@
 """Making a posterior: from a user's statistics, or from an agent's knowledge."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bayes_pips.checks import number, whole_number
@@ -8,7 +10,7 @@ from bayes_pips.inference.closed_form import ConjugatePosterior
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import Prior, paper
-from bayes_pips.inference.sampled import CollapsedPosterior, SampledPosterior
+from bayes_pips.inference.sampled import CollapsedPosterior, RewardPosterior, SampledPosterior
 from bayes_pips.mdp.statistics import Statistics
 
 _PATHS = {path.method: path for path in (ConjugatePosterior, CollapsedPosterior, SampledPosterior)}
@@ -18,7 +20,16 @@ def posterior_of(
     data: Statistics | Knowledge, model: Model, reward_std: float, eta: float = 1.0, seed: int = 0
 ) -> Posterior:
     """Without checks."""
-    return _PATHS[model.method](data, model, float(reward_std), eta, seed)
+    rows_apart = model.method == "nuts" and model.hyperparameters is not None
+    return (RewardPosterior if rows_apart else _PATHS[model.method])(data, model, float(reward_std), eta, seed)
+
+
+def on_every_site(posterior: Posterior) -> SampledPosterior:
+    """The same posterior with no shortcut, over the coordinates of all its prior's latent sites."""
+    model = posterior.read
+    if model.program is None:
+        model = read_model(model.prior, model.problem, posterior.likelihood, "nuts")
+    return SampledPosterior(posterior.data, model, posterior.reward_std, posterior.eta, posterior.seed)
 
 
 def posterior(
@@ -47,7 +58,11 @@ def posterior(
     eta, seed = number("eta", eta, positive=True, maximum=1), whole_number("seed", seed, 0)
     if statistics.stationary and prior is None:
         prior = paper(shared_stages=True)
-    model = read_model(prior, statistics.problem, likelihood, method)
+    problem, largest = statistics.problem, float(np.abs(statistics.reward_means).max())
+    if largest > np.abs(problem.reward_range).max():
+        # A power of ten lets like data share their compiled code.
+        problem = replace(problem, extent=10.0 ** np.ceil(np.log10(largest)))
+    model = read_model(prior, problem, likelihood, method)
     shared_rewards = model.cells.knows_rewards or len(model.cells.reward_low) == 1
     if statistics.stationary and not (len(model.cells.concentration) == 1 and shared_rewards):
         raise ValueError("This log has no stages, so the prior must share them: give it shared_stages=True.")

@@ -3,20 +3,22 @@
 import math
 import threading
 from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
 from bayes_pips.inference.conjugate import Site, law_of
-from bayes_pips.inference.distributions import SparseDirichlet, break_sticks, log_beta, stick_logits
+from bayes_pips.inference.distributions import SparseDirichlet, break_sticks, free_sticks, log_beta, stick_logits
 from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
+from bayes_pips.inference.unrolling import Unrolled
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.sparse import as_array
 from bayes_pips.precision import compiled
@@ -31,8 +33,15 @@ _RUNNING_A_MODEL = threading.RLock()
 
 def trace_with(prior: Prior, problem: Problem, value_for: Callable[[Site], Any]) -> dict[str, Site]:
     """The prior's sites, with the values that `value_for` gives them."""
+    tracer = handlers.trace(handlers.substitute(Unrolled(prior), substitute_fn=value_for))
     with _RUNNING_A_MODEL:
-        return handlers.trace(handlers.substitute(prior, substitute_fn=value_for)).get_trace(problem)
+        try:
+            return tracer.get_trace(problem)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise ValueError(
+                f"After the site '{next(reversed(tracer.trace), 'none')}', the prior uses a sampled value in Python or "
+                "NumPy code, such as an if, which has no gradient. Use jax.numpy there, such as jnp.where."
+            ) from error
 
 
 def is_latent(site: Site) -> bool:
@@ -66,10 +75,12 @@ class Program:
         self.problem, self._prior, self._integrated = problem, prior, integrated
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._types: dict[str, str] = {}
+        self.has_draws = True
         self._forward = Frozen(self._draw, random_key(seeded(0)))
         self.size = sum(math.prod(shape) for shape in self._shapes.values())
         self._evaluate = Frozen(self._density, np.zeros(self.size))
         self._digest = f"{self._evaluate.digest()} {self._types} {problem.likelihood} {problem.reward_range}"
+        self._digest += f" {problem.extent}" * bool(integrated)
 
     def __hash__(self) -> int:
         return hash(self._digest)
@@ -97,7 +108,20 @@ class Program:
 
     def forward(self, key: PRNGKeyArray) -> Position:
         """A draw from the prior, ignoring any `factor`."""
+        return self._forward(key)[0]
+
+    def marked_draw(self, key: PRNGKeyArray) -> tuple[Position, Bool[Array, "coordinate"]]:
+        """Such a draw, and which of its coordinates are free. A row has more of them than it has outcomes."""
         return self._forward(key)
+
+    @cached_property
+    def scales(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The prior's median and spread in each free coordinate, and the indices of those."""
+        generator = seeded(0)
+        draws, free = map(
+            np.concatenate, zip(*(_marked_draws(self, random_key(generator)) for _ in range(4)), strict=True)
+        )
+        return *bulk_of(draws[:, free.any(0)]), np.flatnonzero(free.any(0))
 
     def _density(self, position: Position) -> tuple[Float[Array, ""], dict[str, Site]]:
         ends = np.cumsum([int(np.prod(shape)) for shape in self._shapes.values()])
@@ -129,27 +153,51 @@ class Program:
             kept[name]["fn"] = SparseDirichlet(law.dense) if isinstance(law, SparseDirichlet) else law
         return sum((jnp.sum(term) for term in terms), jnp.zeros(())), kept
 
-    def _draw(self, key: PRNGKeyArray) -> Position:
+    def _draw(self, key: PRNGKeyArray) -> tuple[Position, Array]:
         parts: dict[str, Array] = {}
+        free: dict[str, Array] = {}
 
         def draw(site: Site) -> Array:
             site_key, noise_key = jax.random.split(jax.random.fold_in(key, len(parts)))
             if (concentration := _concentration(site)) is None:
-                value = site["fn"](rng_key=site_key, sample_shape=site["kwargs"]["sample_shape"])
-                parts[site["name"]] = biject_to(site["fn"].support).inv(value)
+                transform = _onto_support(site)
+                try:
+                    value = site["fn"](rng_key=site_key, sample_shape=site["kwargs"]["sample_shape"])
+                except NotImplementedError:
+                    # An improper law has no draws, so searches and chains start from these instead.
+                    self.has_draws = False
+                    value = transform(jax.random.normal(site_key, transform.inverse_shape(site_shape(site))))
+                parts[site["name"]] = transform.inv(value)
             else:
+                free[site["name"]] = free_sticks(concentration > 0)
                 value = SparseDirichlet(concentration, validate_args=False).sample(site_key)
                 parts[site["name"]] = stick_logits(value, concentration > 0, jax.random.normal(noise_key, value.shape))
             return value
 
         self._trace(draw)
         self._shapes = {name: part.shape for name, part in sorted(parts.items())}
-        return jnp.concatenate([jnp.zeros(0), *(parts[name].ravel() for name in self._shapes)])
+        marks = (free.get(name, jnp.ones(shape, bool)).ravel() for name, shape in self._shapes.items())
+        position = jnp.concatenate([jnp.zeros(0), *(parts[name].ravel() for name in self._shapes)])
+        return position, jnp.concatenate([jnp.zeros(0, bool), *marks])
+
+
+def _onto_support(site: Site) -> Any:
+    try:
+        return biject_to(site["fn"].support)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"NumPyro cannot map real numbers onto the support of the site '{site['name']}'. "
+            "Sample simpler sites, and compute this one from them."
+        ) from error
 
 
 @compiled(static_argnums=0)
+def _marked_draws(program: Program, key: PRNGKeyArray) -> tuple[Array, Array]:
+    return jax.vmap(program.marked_draw)(jax.random.split(key, BATCH))
+
+
 def forward_draws(program: Program, key: PRNGKeyArray) -> Float[Array, "batch coordinate"]:
-    return jax.vmap(program.forward)(jax.random.split(key, BATCH))
+    return _marked_draws(program, key)[0]
 
 
 def bulk_of(draws: Any) -> tuple[np.ndarray, np.ndarray]:

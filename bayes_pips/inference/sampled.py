@@ -11,19 +11,26 @@ import jax
 import numpy as np
 
 from bayes_pips.inference.base_posterior import Evidence, Posterior
+from bayes_pips.inference.chains import draw_chains
+from bayes_pips.inference.density import Density
 from bayes_pips.inference.draws import Draws
-from bayes_pips.inference.ensemble import PARTICLES, Ensemble
+from bayes_pips.inference.integration import Mass, integrate
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.laplace import find_modes
 from bayes_pips.inference.model import CELL_SITES
-from bayes_pips.inference.nuts import CHAINS, Chains, run_nuts
+from bayes_pips.inference.nuts import CHAINS, Chains
 from bayes_pips.inference.program import BATCH, forward_draws
+from bayes_pips.inference.reference import Reference
 from bayes_pips.inference.samplers import random_key, seeded
-from bayes_pips.inference.targets import CollapsedTarget, FullTarget, as_parameters
+from bayes_pips.inference.targets import CollapsedTarget, FullTarget, RewardTarget, as_parameters
+from bayes_pips.inference.unrolling import with_steps_joined
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.precision import compiled, in_float64
+from bayes_pips.progress import counting_steps
 
 # Plain draws come this many at a time, which is about what the shortest run of the chains gives.
 _PLAIN_DRAWS = 1000
+_EVIDENCE_RUNS = 2
 
 
 class SampledPosterior(Posterior):
@@ -35,15 +42,12 @@ class SampledPosterior(Posterior):
         return replace(self.read.knowledge(self.reward_std), tally=knowledge.tally)
 
     @property
-    def target(self) -> FullTarget | CollapsedTarget:
+    def target(self) -> FullTarget | CollapsedTarget | RewardTarget:
         return FullTarget(self.knowledge, self.read.program)
 
     @property
     def _target_eta(self) -> float:
         return self.eta
-
-    def on_every_site(self) -> "SampledPosterior":
-        return self
 
     @cached_property
     def chains(self) -> Chains:
@@ -52,8 +56,8 @@ class SampledPosterior(Posterior):
 
     @in_float64
     def _run_chains(self, draws: int, generator: np.random.Generator) -> Chains:
-        target = self.target
-        return run_nuts(target, target.program, self._target_eta, self.sharpness, draws, generator)
+        with counting_steps("Sampling"):
+            return draw_chains(self.target, self._target_eta, self.sharpness, draws, generator)
 
     @property
     def doubt(self) -> str:
@@ -75,8 +79,6 @@ class SampledPosterior(Posterior):
         return self.sites_at(self._prior_positions(draws, generator), generator), 1, {}
 
     def _prior_positions(self, draws: int, generator: np.random.Generator) -> np.ndarray:
-        if self.read.has_factor:
-            return spread_over(replace(self, eta=0.0)._run_chains(draws, generator), draws)
         batches = [forward_draws(self.target.program, random_key(generator)) for _ in range(0, draws, BATCH)]
         return np.concatenate(batches)[:draws]
 
@@ -86,16 +88,25 @@ class SampledPosterior(Posterior):
             yield Parameters(*(sites[name] for name in CELL_SITES))
 
     def mean(self) -> Parameters:
-        sites = self._draws(PARTICLES, self.seed)[0]
+        sites = self._draws(_PLAIN_DRAWS, self.seed)[0]
         return Parameters(*(sites[name].mean(0) for name in CELL_SITES))
 
-    @in_float64
-    def log_evidence(self) -> Evidence:
+    def density(self) -> Density:
+        return Density(self.target, self._target_eta)
+
+    def _evidence(self) -> Evidence:
         generator = seeded(self.seed)
-        ensemble = Ensemble(replace(self, eta=1.0).target, self._prior_positions(PARTICLES, generator), 0.0, generator)
-        ensemble.run_to(1.0)
-        value, stderr, doubt = ensemble.pooled()
-        return Evidence(value, stderr, False, doubt, self.read.cells.payoffs is None)
+        joint = replace(self, eta=1.0)._mass(generator)
+        # A factor leaves the prior without a known mass.
+        prior = replace(self, eta=0.0)._mass(generator) if self.read.has_factor else Mass(0.0, 0.0, "")
+        stderr, doubt = float(np.hypot(joint.stderr, prior.stderr)), joint.doubt or prior.doubt
+        return Evidence(joint.log - prior.log, stderr, False, doubt, self.read.cells.payoffs is None)
+
+    def _mass(self, generator: np.random.Generator) -> Mass:
+        landscape = find_modes(density := self.density(), generator)
+        reference = Reference.at_modes(landscape)
+        mass = Mass.of([integrate(density, reference, generator) for _ in range(_EVIDENCE_RUNS)])
+        return mass._replace(doubt=landscape.doubt or mass.doubt)
 
     def sites_at(self, positions: np.ndarray, generator: np.random.Generator) -> Draws:
         """The sites' values at a sampler's positions."""
@@ -103,10 +114,17 @@ class SampledPosterior(Posterior):
         batches = [
             _sites(self.target, batch, random_key(generator)) for batch in np.split(padded, len(padded) // BATCH)
         ]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *batches)
+        return with_steps_joined(jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *batches))
 
 
-class CollapsedPosterior(SampledPosterior):
+class _PartlyIntegrated(SampledPosterior):
+    @property
+    def _target_eta(self) -> float:
+        """The target has η inside its marginal likelihood."""
+        return 1.0
+
+
+class CollapsedPosterior(_PartlyIntegrated):
     """NUTS on the hyperparameters. The cells are conjugate given those, and are integrated out."""
 
     method = "collapsed"
@@ -115,13 +133,13 @@ class CollapsedPosterior(SampledPosterior):
     def target(self) -> CollapsedTarget:
         return CollapsedTarget(self.knowledge, float(self.eta), self.read.hyperparameters)
 
-    @property
-    def _target_eta(self) -> float:
-        """The target has η inside its marginal likelihood."""
-        return 1.0
 
-    def on_every_site(self) -> SampledPosterior:
-        return SampledPosterior(self.data, self.read, self.reward_std, self.eta, self.seed)
+class RewardPosterior(_PartlyIntegrated):
+    """NUTS on what the rewards depend on. The transitions are conjugate, and are drawn exactly."""
+
+    @property
+    def target(self) -> RewardTarget:
+        return RewardTarget(self.knowledge, float(self.eta), self.read.hyperparameters)
 
 
 def spread_over(chains: Chains, draws: int) -> np.ndarray:
@@ -131,7 +149,7 @@ def spread_over(chains: Chains, draws: int) -> np.ndarray:
 
 
 @compiled()
-def _sites(target: FullTarget | CollapsedTarget, positions: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+def _sites(target: Any, positions: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
     def at(position: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
         sites = target.sites(position, key)
         return sites | as_parameters(sites, target.knowledge)._asdict()

@@ -8,15 +8,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.inference.conjugate import conjugate_cells
+from bayes_pips.inference.distributions import SparseDirichlet, log_beta
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.inference.likelihood import log_likelihood, log_marginal
+from bayes_pips.inference.likelihood import log_likelihood, log_marginal, reward_log_likelihood
 from bayes_pips.inference.program import Position, Program, values_of
+from bayes_pips.mdp.layout import DENSE
 from bayes_pips.mdp.planning import Parameters
 
 
 class Target(Protocol):
     """A pytree. The tempered density is log prior + η·log likelihood."""
 
+    @property
+    def knowledge(self) -> Knowledge: ...
+    @property
+    def program(self) -> Program: ...
     def log_densities(self, position: Position) -> tuple[Array, Array]: ...
     def parameters(self, position: Position) -> Parameters: ...
 
@@ -38,8 +44,12 @@ class FullTarget:
 
     def log_densities(self, position: Position) -> tuple[Array, Array]:
         log_prior, sites = self.program.evaluate(position)
-        data = self.knowledge
-        return log_prior, log_likelihood(self.program.problem, data.tally, values_of(sites), data.reward_std)
+        data, values = self.knowledge, self.observed_sites(values_of(sites))
+        return log_prior, log_likelihood(self.program.problem, data.tally, values, data.reward_std)
+
+    def observed_sites(self, sites: dict[str, Any]) -> dict[str, Any]:
+        """Those that the likelihood may read."""
+        return sites
 
     def sites(self, position: Position, key: PRNGKeyArray | None = None) -> dict[str, Array]:
         return values_of(self.program.evaluate(position)[1])
@@ -78,3 +88,33 @@ class CollapsedTarget:
 
     def parameters(self, position: Position) -> Parameters:
         return self.evaluate(position)[2].belief(self.eta).mean()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RewardTarget:
+    """Every site but the transitions, which are Dirichlet whatever the others are, and are integrated out."""
+
+    knowledge: Knowledge
+    eta: Any
+    program: Program = field(metadata={"static": True})
+
+    def _evaluate(self, position: Position) -> tuple[Array, dict[str, Array], Array, Array]:
+        """The log prior, the sites' values, and the rows' concentration before and after the data."""
+        log_prior, sites = self.program.evaluate(position)
+        before = jnp.broadcast_to(sites["transitions"]["fn"].concentration, sites["transitions"]["value"].shape)
+        before = before.reshape(self.knowledge.concentration.shape)
+        return log_prior, values_of(sites), before, before + self.eta * self.knowledge.row_counts
+
+    def log_densities(self, position: Position) -> tuple[Array, Array]:
+        (log_prior, values, before, after), data = self._evaluate(position), self.knowledge
+        rewards = reward_log_likelihood(self.program.problem, data.tally, values, data.reward_std)
+        return log_prior, self.eta * rewards + (log_beta(after) - log_beta(before)).sum()
+
+    def sites(self, position: Position, key: PRNGKeyArray) -> dict[str, Array]:
+        _, values, _, after = self._evaluate(position)
+        return values | {"transitions": SparseDirichlet(after, validate_args=False).sample(key)}
+
+    def parameters(self, position: Position) -> Parameters:
+        _, values, _, after = self._evaluate(position)
+        return as_parameters(values | {"transitions": DENSE.normalised(after)}, self.knowledge)

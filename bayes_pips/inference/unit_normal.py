@@ -63,7 +63,9 @@ class UnitNormal(NamedTuple):
         fixed = jax.lax.stop_gradient(self)
         offsets, masses = fixed._quadrature()
         points = fixed.peak + offsets
-        return jax.nn.logsumexp(jnp.log(masses) - fixed.log_kernel(points) + log_density(points), 0)
+        # The ratio is the same at every node, so the mean of its log has the right value and gradient.
+        log_ratios, mass = log_density(points) - fixed.log_kernel(points), masses.sum(0)
+        return jnp.log(mass) + (masses * log_ratios).sum(0) / mass
 
     def log_mass(self) -> Array:
         """The log integral of the kernel."""

@@ -64,7 +64,8 @@ class Problem:
 
     `continuation` is the chance that an episode goes on after a transition, or None if it always does.
     Its stage axis has length 1 when every stage is alike. `reward_std` is the likelihood's σ, if known.
-    `likelihood` names the rewards' likelihood, so that a prior can suit it.
+    `likelihood` names the rewards' likelihood, so that a prior can suit it. `extent` bounds the size of any sample
+    means that are known to lie outside `reward_range`.
     """
 
     initial: Float[np.ndarray, "state"]
@@ -74,6 +75,7 @@ class Problem:
     reward_std: float | None
     labels: Labels
     likelihood: str = "gaussian"
+    extent: float = 0.0
 
     @property
     def horizon(self) -> int:

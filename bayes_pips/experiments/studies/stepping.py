@@ -93,4 +93,4 @@ def propose(
 @compiled()
 def answers(agent: Agent, state: Any, knowledge: Knowledge) -> tuple[Policy, Policy]:
     """The agent's answer, and the empirical MDP's best policy."""
-    return agent.recommend(state, knowledge), Agent().recommend((), knowledge)
+    return agent.recommend(state, knowledge.caught_up()), Agent().recommend((), knowledge.data)

@@ -13,8 +13,9 @@ from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Tally
+from bayes_pips.tracing import is_constant
 
-# An unbounded prior is cut this many standard deviations out, where a normal's density has fallen by e^-800.
+# Compiled code needs a finite range. An unbounded prior's is this many standard deviations wider than `_room`.
 _NORMAL_REACH = 40
 _TRUNCATED = (dist.TwoSidedTruncatedDistribution, dist.LeftTruncatedDistribution, dist.RightTruncatedDistribution)
 
@@ -40,7 +41,7 @@ class Gaussian(RewardFamily):
         normal = law.base_dist if isinstance(law, _TRUNCATED) else law
         if type(normal) is not dist.Normal:
             return None
-        reach = _NORMAL_REACH * normal.scale
+        reach = _NORMAL_REACH * normal.scale + _room(normal.loc, problem)
         low, high = (getattr(law, end, None) for end in ("low", "high"))
         return {
             "reward_low": normal.loc - reach - (0 if high is None else abs(high - normal.loc)) if low is None else low,
@@ -53,7 +54,7 @@ class Gaussian(RewardFamily):
         low, high = problem.reward_range
         if bounds is None and low <= draws.min() and draws.max() <= high:
             return {"reward_low": low, "reward_high": high}
-        reach, ends = _NORMAL_REACH * draws.std(), bounds or (-np.inf, np.inf)
+        reach, ends = _NORMAL_REACH * draws.std() + _room(draws, problem), bounds or (-np.inf, np.inf)
         return {
             "reward_low": np.where(np.isfinite(ends[0]), ends[0], draws.min() - reach),
             "reward_high": np.where(np.isfinite(ends[1]), ends[1], draws.max() + reach),
@@ -92,6 +93,13 @@ class UnknownVariance(Gaussian):
     """σ is a site of the prior, which gets a vague one if it has none."""
 
     name, learns_noise = "unknown_variance", True
+
+
+def _room(centres: Any, problem: Problem) -> Any:
+    """How far from a prior's centre the data can take a mean, and an alternative further by a whole return."""
+    xp = np if is_constant(centres) else jnp
+    size = xp.abs(xp.asarray(centres)).max() + max(*np.abs(problem.reward_range), problem.extent)
+    return (2 * problem.horizon + 1) * size
 
 
 def _curvature(rewards: Rewards, eta: Any) -> Cells:
