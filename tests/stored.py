@@ -60,6 +60,16 @@ def beta_rewards(problem):
     numpyro.sample("rewards", dist.Beta(2, 2).expand((1, 1, 2)).to_event(3))
 
 
+def normal_rewards(problem):
+    numpyro.sample("transitions", dist.Dirichlet(np.ones((1, 1, 2, 1))).to_event(3))
+    numpyro.sample("rewards", dist.Normal(0.5, 0.2).expand((1, 1, 2)).to_event(3))
+
+
+def one_difference(problem):
+    numpyro.deterministic("transitions", jnp.ones((1, 2, 1)))
+    numpyro.deterministic("rewards", 0.5 + numpyro.sample("lead", dist.Normal()) * jnp.array([[1, -1]]))
+
+
 CASES = {
     "pips": (DENSE, bp.agents.PIPS()),
     "sharp_pips": (DENSE, bp.agents.SharpPIPS(prior=bp.priors.paper(2, support=DENSE))),
@@ -67,6 +77,8 @@ CASES = {
     "collapsed_prior": (BANDIT, bp.agents.PSRL(prior=uncertain_floor)),
     "nuts_prior": (BANDIT, bp.agents.PSRL(prior=beta_rewards)),
     "bernoulli": (COINS, bp.agents.PSRL(prior=uncertain_beta, likelihood="bernoulli")),
+    "normal_prior": (BANDIT, bp.agents.SharpPIPS(prior=normal_rewards)),
+    "tied_prior": (BANDIT, bp.agents.SharpPIPS(prior=one_difference)),
     "uneven": (
         UNEVEN,
         bp.agents.UCBVI(prior=bp.priors.paper(support=UNEVEN, known_rewards=UNEVEN, shared_stages=True)),

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from scipy import optimize, special, stats
 
 import bayes_pips as bp
+from bayes_pips.agents.guards import likelihood_objection
 from bayes_pips.agents.stopping import Question
 from bayes_pips.alternative import modes, probability
 from bayes_pips.alternative.confidence import greatest_mean, loss_bound
@@ -80,7 +81,7 @@ def test_the_guard_keeps_a_prior_from_certifying_what_the_data_do_not_show():
     posterior = bp.posterior(bp.Statistics.from_counts(counts, mdp.rewards, problem=mdp.problem), bp.priors.sparse())
     asked = question(posterior, np.zeros((20, 3)), 0.01, 0.2)
     assert bp.solve(mdp).value - bp.evaluate(mdp, asked.policy) > 0.2
-    doubt = bp.agents.PosteriorStopping()._likelihood_objection(asked, asked.generator())
+    doubt = likelihood_objection(asked, asked.generator())
     # The likeliest alternative leaks 0.2/19 of the safe action to an unvisited state, where the policy can lose 19.
     assert f"log likelihood ratio is {-200 * np.log1p(-0.2 / 19):.1f}" in doubt
 

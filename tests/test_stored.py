@@ -21,12 +21,14 @@ from tests.stored import CASES, DENSE, SIZES, TOLD, log_of
 from tests.uneven import as_large, uneven
 
 STORED = Path(__file__).parent / "reference" / "format_1"
-OWN_CODE = ("collapsed_prior", "nuts_prior", "bernoulli", "own_agent")
+OWN_CODE = ("collapsed_prior", "nuts_prior", "normal_prior", "tied_prior", "bernoulli", "own_agent")
 
 
 def members(path, *groups):
     with np.load(path) as archive:
-        return {name: archive[name] for name in archive.files if name.startswith(groups)}
+        # Format 1 had no normal approximation, which is made anew from the data.
+        names = (name for name in archive.files if ".approximation." not in name)
+        return {name: archive[name] for name in names if name.startswith(groups)}
 
 
 def assert_same_members(new, old, *groups):

@@ -89,6 +89,25 @@ def test_the_tail_that_the_data_favour_wins_over_the_one_that_the_prior_does():
     assert (wrong < -5).all() and abs(wrong.mean() - tail.mean()) < 5 * tail.std() / np.sqrt(500)
 
 
+def test_a_funnel_is_integrated_where_its_mass_is_and_not_at_its_peak():
+    arms, visits = 24, 30
+
+    def centred(problem):
+        numpyro.deterministic("transitions", np.ones((1, arms, 1)))
+        numpyro.sample("rewards", dist.Normal(0.5, numpyro.sample("scale", dist.LogNormal(-1.5))).expand((1, arms)))
+
+    means, noise = np.r_[1.1, np.linspace(0.2, 0.8, arms - 1)], 0.25 / visits
+    log_scales = np.linspace(-8, 2, 200)[:, None]
+    spread = np.exp(2 * log_scales)
+    weights = stats.norm.logpdf(log_scales[:, 0], -1.5) + stats.norm.logpdf(means, 0.5, np.sqrt(spread + noise)).sum(1)
+    centres, std = (means - 0.5) * spread / (spread + noise), np.sqrt(spread * noise / (spread + noise))
+    nodes, node_weights = np.polynomial.hermite_e.hermegauss(40)
+    ahead = special.ndtr(nodes[:, None, None] + (centres[:, :1] - centres[:, 1:]) / std).prod(-1)
+    expected = np.log(1 - node_weights @ ahead @ special.softmax(weights) / node_weights.sum())
+    posterior = bp.posterior(bandit([visits] * arms, means), centred, reward_std=0.5)
+    assert_close(bp.error_probability(posterior, [[0]], target_stderr=0.1), expected)
+
+
 def test_climbs_find_the_nearest_point_of_a_ball():
     generator = np.random.default_rng(0)
     centres = generator.normal(size=(20, 5)) * 3

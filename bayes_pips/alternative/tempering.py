@@ -196,14 +196,19 @@ def _part_in_alt(
     elif logsumexp(-found.costs[count:][found.distinct[count:]]) > found.log_mass - 3:
         doubt = "there are more likely alternatives than the mixture has room for"
     components = _components(margins, landscape.modes, found, count)
-    lagrangian = partial(_lagrangian, margins, found.deviations[0], found.peaks.multipliers[0])
-    best = components[0].shape._replace(centre=components[0].centre)
-    # Only in a neck is the density higher than at the posterior's own modes.
-    if found.least < -1 or (components[0].squeeze == 1 and is_neck(lagrangian, best)):
+    if _is_in_funnel(margins, landscape.modes[0], found, components[0]):
         doubt = _FUNNEL
     reference = Reference(components)
     wall = _wall(margins, landscape.modes[0], found, count)
     return _Runs(lambda: _restricted(integrate(wall, reference, generator), margins)), doubt
+
+
+def _is_in_funnel(margins: Margins, mode: Normal, found: Alternatives, best: Component) -> bool:
+    """Then its height says nothing of its mass, and the search may have passed over heavier points."""
+    lagrangian = partial(_lagrangian, margins, found.deviations[0], found.peaks.multipliers[0])
+    sharpest = 1e3 * mode.sharpness * np.sqrt(2 * abs(found.least) + 1)
+    has_own_shape = best.shape.centre is best.centre
+    return found.least < -1 or (has_own_shape and is_neck(lagrangian, best.shape, sharpest))
 
 
 def _ratio(part: _Runs, whole: _Runs, doubt: str) -> Estimate:

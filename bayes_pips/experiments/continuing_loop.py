@@ -140,6 +140,7 @@ class ContinuingSetup(Setup):
     def __init__(self, mdp: MDP, agent: ContinuingAgent, **options: Any) -> None:
         super().__init__(mdp, agent, **(options | {"blocks": False}))
         start, self.simulator = agent.starting_knowledge(self.model, mdp.likelihood_std), Simulator.of(mdp)
+        self.player = jax.device_put(agent)
         self.start = replace(start, structure=start.structure._replace(criterion=AverageReward()))
 
     def begin(self, seed: int) -> tuple[RunState, tuple[PRNGKeyArray, ...]]:
@@ -151,7 +152,7 @@ class ContinuingSetup(Setup):
 
     def calls(self) -> list[tuple[Any, ...]]:
         state, keys = self.begin(0)
-        return [(_play, self.agent, state, self.simulator, keys, np.zeros(_STOPS, np.int64))]
+        return [(_play, self.player, state, self.simulator, keys, np.zeros(_STOPS, np.int64))]
 
     def new_run(self, seeds: Sequence[int]) -> "ContinuingRun":
         return ContinuingRun(self, *seeds)
@@ -168,7 +169,7 @@ class ContinuingRun(Run):
 
     def _play_through(self, stops: np.ndarray) -> list[list[Arrays]]:
         setup = self._setup
-        self._state, recorded = _play(setup.agent, self._state, setup.simulator, self._keys, stops)
+        self._state, recorded = _play.unchecked(setup.player, self._state, setup.simulator, self._keys, stops)
         self.episodes, (visits, *rest) = int(stops[-1]), map(np.asarray, recorded)
         columns = (visits.astype(np.int32), rest[0], *(column.astype(np.int32) for column in rest[1:]))
         return [[dict(zip(Record._fields, record, strict=True))] for record in zip(*columns, strict=True)]

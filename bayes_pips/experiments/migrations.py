@@ -27,11 +27,16 @@ def _from_format_1(header: dict[str, Any], arrays: Arrays, kind: str) -> tuple[d
     if kind == "study":
         return header | {"blocks": False}, arrays | dict.fromkeys(["tables", "saves"], np.zeros(0, np.int64))
     settings = header["settings"]
-    if (prior := settings["prior"].get("fields", {})).get("reward_precision"):
-        # Format 1 held where it cut a normal's tails, which is no setting of the user's.
-        del prior["reward_low"], prior["reward_high"]
+    if settings["prior"].get("fields", {}).get("reward_precision"):
+        settings["prior"] = without_reward_range(settings["prior"])
     settings["code"] = settings["code"] and {"digest": settings["code"], "software": "format 1"}
     return header | {"began_in_format_1": True}, arrays
+
+
+def without_reward_range(prior: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 held where it cut the tails of a normal or a sampled prior, which is no setting of the user's."""
+    kept = {name: part for name, part in prior["fields"].items() if name not in ("reward_low", "reward_high")}
+    return prior | {"fields": kept}
 
 
 def _with_added_settings(value: Any) -> Any:

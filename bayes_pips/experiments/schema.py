@@ -88,7 +88,9 @@ SETTINGS = {
         ConjugatePrior,
         _fields("concentration reward_low reward_high payoffs reward_mean reward_precision successes failures"),
     ),
-    "Problem": Setting(Problem, _fields("initial available continuation reward_range reward_std labels likelihood")),
+    "Problem": Setting(
+        Problem, _fields("initial available continuation reward_range reward_std labels likelihood extent")
+    ),
     "SparseTable": Setting(SparseTable, _fields("shape keys values by_next_state by_cell")),
     "Labels": Setting(Labels, _fields("states actions")),
     "Declarations": Setting(

@@ -16,7 +16,7 @@ _LEAST_PRECISION = 0.04
 # Differences are taken over this share of a standard deviation.
 _DIFFERENCE = 1e-2
 # A mode whose mean is this many of the prior's spreads away is the neck of a funnel. A skewed logit's is under one.
-_NECK, _PROBES = 1.5, 32
+_NECK, _PROBES, _SHARPEST = 1.5, 32, 1e6
 _MAX_POLISHES, _MAX_ROUNDS, _STEPS = 12, 4, 60
 # A round of starts that adds less than this share of the mass shows that the search has settled.
 _SETTLED = 0.03
@@ -36,6 +36,11 @@ class Normal(NamedTuple):
     def log_mass(self) -> float:
         """Up to a constant that depends on the dimension alone."""
         return self.log_density + self.log_determinant
+
+    @property
+    def sharpness(self) -> float:
+        """About how many times narrower than the prior it is, at most."""
+        return float(np.abs(self.inverse).max())
 
     def distances(self, points: Points) -> np.ndarray:
         return np.linalg.norm((points - self.centre) @ self.inverse.T, axis=-1)
@@ -104,28 +109,33 @@ def _to_mean(density: LogDensity, normal: Normal) -> tuple[np.ndarray, np.ndarra
     return newton, skew
 
 
-def is_neck(density: LogDensity, normal: Normal) -> bool:
-    """Whether the density is high here only because it is narrow, as where a hierarchical prior's scale is tiny."""
-    return bool(np.abs(_to_mean(density, normal)[1]).max() > _NECK)
+def is_neck(density: LogDensity, normal: Normal, sharpest: float) -> bool:
+    """Whether the density is high here only because it is narrow, as where a hierarchical prior's scale is tiny.
+
+    Deep in a neck, differences have no digits left. So a peak that is past the `sharpest` expected counts as one.
+    """
+    return not (normal.sharpness < sharpest and np.abs(_to_mean(density, normal)[1]).max() <= _NECK)
 
 
-def _widened(density: Density, normal: Normal) -> Normal:
-    """From the neck of a funnel to where its mass is."""
+def _widened(density: Density, point: np.ndarray) -> Normal:
+    """Climb the mass of the normal approximation, and not its height. That leads out of a funnel."""
+    normal = None
     for _ in range(_STEPS):
-        step = sum(_to_mean(density, normal))
-        if (length := np.abs(step).max()) < 0.1:
-            break
-        point = normal.centre + 0.5 * step / max(length, 1)
         normal = normal_at(density, point, float(density(point[None])[0][0]), normal)
-    return normal
+        step = sum(_to_mean(density, normal))
+        if not (length := np.abs(step).max()) > 0.1:
+            break
+        point = point + 0.5 * step / max(length, 1)
+    return normal  # type: ignore[return-value]
 
 
 def _mode_above(density: Density, point: np.ndarray, like: Normal | None = None) -> tuple[Normal, Normal]:
     """The peak, and the approximation that stands for it."""
     peak = polished(density, point, like)
-    if not is_neck(density, peak):
+    if not is_neck(density, peak, _SHARPEST):
         return peak, peak
-    return peak, max(peak, _widened(density, peak), key=lambda normal: np.nan_to_num(normal.log_mass, nan=-np.inf))
+    wider = _widened(density, np.clip(peak.centre, -3, 3))
+    return peak, wider if wider.log_mass > peak.log_mass else peak
 
 
 def starts_a_round(size: int) -> int:
@@ -151,9 +161,8 @@ def find_modes(density: Density, generator: np.random.Generator, start: np.ndarr
         for peak in summits:
             waiting &= peak.distances(found.points) > 1
         for _ in range(count // 4):
-            # A wide mode can be low and still heavy, by at most the room that the prior leaves it.
-            room = min(max(-modes[0].log_determinant, 0), NEGLIGIBLE)
-            waiting &= found.log_densities > modes[0].log_density - NEGLIGIBLE - room
+            # A wide mode can be low and still heavy, but none is much wider than the prior.
+            waiting &= found.log_densities > modes[0].log_mass - NEGLIGIBLE
             if not waiting.any():
                 break
             highest = np.where(waiting, found.log_densities, -np.inf).argmax()

@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.experiments.loop import first_state
-from bayes_pips.experiments.migrations import read_current
+from bayes_pips.experiments.migrations import read_current, without_reward_range
 from bayes_pips.experiments.recipes import code_in, differences, rebuilt, recipe
 from bayes_pips.experiments.schema import STATES
 from bayes_pips.experiments.snapshots import restored, snapshot
@@ -129,7 +129,10 @@ class SavedStudy:
             assumptions = Assumptions.of(declared, observations, agent, self._object("chosen"), header["blocks"])
             # The package's own priors are saved whole, and their tables may round otherwise on another processor.
             if code_in(header["agent"]):
-                changes = differences(header["prior"], recipe(assumptions.model.cells, version=version), "prior")
+                model, saved = assumptions.model, header["prior"]
+                if version == 1 and (not model.is_data or model.cells.reward_precision is not None):
+                    saved = without_reward_range(saved)
+                changes = differences(saved, recipe(model.cells, version=version), "prior")
         if not changes:
             try:
                 held = restored(
