@@ -1,18 +1,15 @@
-"""The sampled paths against the closed form, and PIPS's time under the hierarchical prior.
+"""The sampled paths against the closed form.
 
-python -m benchmarks.sampled_paths [agreement] [references] [agents] [hierarchical]
+python -m benchmarks.sampled_paths [agreement] [agents]
 """
 
 import sys
-import time
 
 import arviz_stats
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 
 import bayes_pips as bp
-from tests.oracles import Case, instance, reference
+from tests.oracles import instance
 
 
 def agreement():
@@ -44,26 +41,6 @@ def agreement():
             )
 
 
-def references():
-    print("The reference error probabilities, with the conjugate prior forced through NUTS")
-    for name, expected in reference("error_probabilities").items():
-        case, started = Case.from_reference(name), time.perf_counter()
-        found = bp.error_probability(case.posterior(method="nuts"), case.policy, epsilon=case.epsilon)
-        estimate = f"{found.log_prob:8.2f} ± {found.stderr:.2f} ({found.log_prob / expected['log_prob'] - 1:+.2%})"
-        seconds = time.perf_counter() - started
-        print(
-            f"  {name:30} {expected['log_prob']:8.2f} {estimate} {seconds:4.0f} s {found.doubt or 'reliable'}",
-            flush=True,
-        )
-
-
-def flat_in_disguise(problem):
-    """The paper's prior, which the Beta sends down the general path."""
-    cells = (problem.horizon, problem.states, problem.actions)
-    numpyro.sample("transitions", dist.Dirichlet(np.ones((*cells, problem.states))))
-    numpyro.sample("rewards", dist.Beta(np.ones(cells), 1.0))
-
-
 def agents():
     print("Agents on `dense` after 10,000 episodes, mean ± standard error over 12 seeds: regret, and −log Pr")
     for agent in (bp.agents.PSRL, bp.agents.PIPS):
@@ -76,16 +53,7 @@ def agents():
             print(f"  {agent.__name__} {name:12}", *shown, flush=True)
 
 
-def hierarchical():
-    started, agent = time.perf_counter(), bp.agents.PIPS(prior=bp.priors.hierarchical())
-    runs = bp.simulate(bp.environments.moca(), agent, episodes=10_000, seeds=8, progress=False).isel(episode=-1)
-    print(
-        f"PIPS, hierarchical prior, MOCA, 8 × 10,000 episodes: {time.perf_counter() - started:.0f} s with compilation; "
-        f"{runs['correct'].sum().item()} of 8 correct; {runs['challenger_misses'].sum().item():.0f} misses"
-    )
-
-
 if __name__ == "__main__":
-    for study in (agreement, references, agents, hierarchical):
+    for study in (agreement, agents):
         if study.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             study()

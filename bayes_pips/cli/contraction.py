@@ -85,7 +85,9 @@ def _measure(
     progress = sys.stderr.isatty()
     if progress and options["bound"]:
         click.echo("Computing the optimal rate...", err=True)
-    bound = bp.lower_bound(mdp, **model, epsilon=epsilon) if options["bound"] else None
+    bound = bp.lower_bound(mdp, **model, epsilon=epsilon, progress=progress) if options["bound"] else None
+    # An MDP outside the prior's class has no optimal rate, as the warning has said.
+    bound = bound if bound and bound.closest is None else None
     if episodes is None:
         episodes = int(float(f"{min(max(_DEFAULT_DEPTH / bound.gamma, fewest), most):.2g}")) if bound else most
     with _kept_on_interrupt(source, options["folder"]) as (folder, finished):

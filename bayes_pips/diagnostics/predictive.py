@@ -130,32 +130,17 @@ def _reward_statistics(
 ) -> dict[str, _Statistic]:
     statistics = posterior.statistics
     cells = statistics.visits > 0
-    visits, observed = statistics.visits[cells].astype(np.int64), statistics.reward_means[cells]
     means = _at_cells(sampled["rewards"], cells)
     if posterior.knowledge.structure.payoffs is not None or (means == means[0]).all():
         return {}
-    if posterior.likelihood == "bernoulli":
-        low, high = posterior.problem.reward_range
-        replicates = generator.binomial(visits, np.clip((means - low) / (high - low), 0, 1))
-        # Whole successes tie exactly, where their means would differ by rounding.
-        successes = np.vstack([np.round(visits * (observed - low) / (high - low)), replicates])
-        return {"reward_means": _Statistic(cells, low + (high - low) * successes / visits, successes)}
-
     std: Any = posterior.reward_std
     if "reward_std" in sampled:
         # The site's own axes are unnamed, and broadcast against the cells from the right.
         drawn = sampled["reward_std"].transpose(*SAMPLE, ...).to_numpy()
         drawn = drawn.reshape(len(means), *[1] * (5 - drawn.ndim), *drawn.shape[2:])
         std = np.broadcast_to(drawn, (len(means), *cells.shape))[:, cells]
-    std = np.broadcast_to(std, means.shape)
-    sample_means = np.vstack([observed, generator.normal(means, std / np.sqrt(visits))])
-    found = {"reward_means": _Statistic(cells, sample_means, sample_means)}
-    if statistics.reward_squares is not None and (repeated := visits > 1).any():
-        freedom, std = visits[repeated] - 1, std[:, repeated]
-        residual = np.maximum(statistics.reward_squares[cells] - visits * observed**2, 0)[repeated]
-        variances = np.vstack([residual, std**2 * generator.chisquare(freedom, std.shape)]) / freedom
-        found["reward_variances"] = _Statistic(statistics.visits > 1, variances, np.cbrt(variances))
-    return found
+    replicated = posterior.read.family.replicate(statistics, means, np.broadcast_to(std, means.shape), generator)
+    return {name: _Statistic(*columns) for name, columns in replicated.items()}
 
 
 def _p_values(statistic: _Statistic) -> tuple[np.ndarray, int, float, float]:

@@ -14,6 +14,8 @@ from bayes_pips.mdp.statistics import Statistics, Tally
 Cells = Float[Array, "#stage state action"]
 # The fields of a `ConjugatePrior` that describe its rewards.
 RewardFields = dict[str, Any]
+# For each statistic: its cells, its observed values followed by the replicates, and the scores that rank them.
+Replicates = dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class Rewards(NamedTuple):
@@ -52,6 +54,12 @@ class RewardFamily:
 
     def variance(self, mdp: MDP) -> Any:
         """Of one reward in each cell of a known MDP."""
+        raise NotImplementedError
+
+    def replicate(
+        self, statistics: Statistics, means: np.ndarray, std: np.ndarray, generator: np.random.Generator
+    ) -> Replicates:
+        """New data for a predictive check, from draws of the visited cells' means and σ."""
         raise NotImplementedError
 
     def require_data(self, statistics: Statistics) -> None:

@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import AffineTransform
 
 from bayes_pips.inference.belief import Belief, Information
 from bayes_pips.inference.distributions import base_law
-from bayes_pips.inference.families.base import Cells, RewardFamily, RewardFields, Rewards
+from bayes_pips.inference.families.base import Cells, Replicates, RewardFamily, RewardFields, Rewards
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.problem import Problem
@@ -69,6 +69,16 @@ class Bernoulli(RewardFamily):
 
     def variance(self, mdp: MDP) -> np.ndarray:
         return (mdp.rewards - mdp.reward_range[0]) * (mdp.reward_range[1] - mdp.rewards)
+
+    def replicate(
+        self, statistics: Statistics, means: np.ndarray, std: np.ndarray, generator: np.random.Generator
+    ) -> Replicates:
+        cells, (low, high) = statistics.visits > 0, statistics.problem.reward_range
+        visits, observed = statistics.visits[cells].astype(np.int64), statistics.reward_means[cells]
+        replicates = generator.binomial(visits, np.clip((means - low) / (high - low), 0, 1))
+        # Whole successes tie exactly, where their means would differ by rounding.
+        successes = np.vstack([np.round(visits * (observed - low) / (high - low)), replicates])
+        return {"reward_means": (cells, low + (high - low) * successes / visits, successes)}
 
     def require_data(self, statistics: Statistics) -> None:
         (low, high), visits = statistics.problem.reward_range, statistics.visits

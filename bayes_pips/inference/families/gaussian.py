@@ -8,11 +8,11 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Float
 
 from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.families.base import Cells, RewardFamily, RewardFields, Rewards
+from bayes_pips.inference.families.base import Cells, Replicates, RewardFamily, RewardFields, Rewards
 from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
-from bayes_pips.mdp.statistics import Tally
+from bayes_pips.mdp.statistics import Statistics, Tally
 from bayes_pips.tracing import is_constant
 
 # Compiled code needs a finite range. An unbounded prior's is this many standard deviations wider than `_room`.
@@ -34,6 +34,20 @@ class Gaussian(RewardFamily):
 
     def variance(self, mdp: MDP) -> float:
         return mdp.likelihood_std**2
+
+    def replicate(
+        self, statistics: Statistics, means: np.ndarray, std: np.ndarray, generator: np.random.Generator
+    ) -> Replicates:
+        cells = statistics.visits > 0
+        visits, observed = statistics.visits[cells].astype(np.int64), statistics.reward_means[cells]
+        sample_means = np.vstack([observed, generator.normal(means, std / np.sqrt(visits))])
+        found = {"reward_means": (cells, sample_means, sample_means)}
+        if statistics.reward_squares is not None and (repeated := visits > 1).any():
+            freedom, std = visits[repeated] - 1, std[:, repeated]
+            residual = np.maximum(statistics.reward_squares[cells] - visits * observed**2, 0)[repeated]
+            variances = np.vstack([residual, std**2 * generator.chisquare(freedom, std.shape)]) / freedom
+            found["reward_variances"] = (statistics.visits > 1, variances, np.cbrt(variances))
+        return found
 
     def conjugate_fields(self, law: Any, problem: Problem) -> RewardFields | None:
         if isinstance(law, dist.Uniform):
