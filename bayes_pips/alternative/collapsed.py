@@ -10,14 +10,14 @@ from jaxtyping import Array
 from scipy.special import logsumexp
 
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import Batches, Goal, counting_batches, tilting_batches
+from bayes_pips.alternative.importance import COMMON, Batches, Goal, counting_batches, tilting_batches
 from bayes_pips.alternative.weights import MIN_EFFECTIVE_DRAWS, Estimate, Reservoir, judge_weights
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.chains import ShortChains, short_chains
 from bayes_pips.inference.draws import Draws
 from bayes_pips.inference.integration import disagreement
 from bayes_pips.inference.sampled import CollapsedPosterior
-from bayes_pips.inference.samplers import random_key
+from bayes_pips.inference.samplers import batch_size, random_key
 from bayes_pips.inference.targets import CollapsedTarget
 from bayes_pips.inference.unrolling import with_steps_joined
 from bayes_pips.precision import compiled
@@ -66,20 +66,23 @@ def _averaged_over(
     Also says whether more draws of the hyperparameters would be no help.
     """
     positions = chains.positions.reshape(-1, chains.positions.shape[-1])
-    beliefs = (_given(target, position) for position in positions[:: len(positions) // 8])
-    share = np.mean([np.isfinite(counting_batches(belief, event)(random_key(generator), 0)[1]) for belief in beliefs])
-    batches_for: Callable[[Belief], Batches] = partial(counting_batches, event=event)
+    beliefs = [_given(target, position) for position in positions[:: len(positions) // 8]]
+    # The hyperparameters add most of the error, so each of their draws gets half a batch.
+    size = batch_size(beliefs[0].size) // 2
+    batches_for: Callable[..., Batches] = partial(counting_batches, event=event)
+    share = np.mean([np.isfinite(batches_for(belief, size=size)(random_key(generator), 0)[1]) for belief in beliefs])
     doubt = chains.doubt
-    if share < 0.03:
+    if share < COMMON:
         batches_for, search_doubt = tilting_batches(_given(target, np.median(positions, 0)), event, generator)
         doubt = doubt or search_doubt
     reservoir, means = Reservoir(goal.keep, generator), []
     for position in positions:
-        points, log_weights = map(np.asarray, batches_for(_given(target, position))(random_key(generator), 0)[:2])
+        batch = batches_for(_given(target, position), size=size)(random_key(generator), 0)
+        points, log_weights = map(np.asarray, batch[:2])
         reservoir.add(np.c_[np.tile(position, (len(points), 1)), points], log_weights)
         means.append(logsumexp(log_weights) - np.log(len(log_weights)))
     # Draws that share hyperparameters are dependent, so their means are the independent units.
-    result = judge_weights(np.array(means), "counting" if share >= 0.03 else "tilting", doubt)
+    result = judge_weights(np.array(means), "counting" if share >= COMMON else "tilting", doubt)
     if result.ess == 0:
         return result, True
     if result.ess < _EVEN * len(means):

@@ -83,8 +83,8 @@ _mixture_of = compiled()(Mixture.of)
 Batches = Callable[[PRNGKeyArray, int], tuple[Array, ...]]
 
 
-def counting_batches(belief: Belief, event: Event) -> Batches:
-    return lambda key, index: _plain_batch(key, index, belief, event, batch_size(belief.size))
+def counting_batches(belief: Belief, event: Event, size: int | None = None) -> Batches:
+    return lambda key, index: _plain_batch(key, index, belief, event, size or batch_size(belief.size))
 
 
 def _in_order(batch: Callable[[int], Any], indices: range, workers: int) -> Iterator[Any]:
@@ -126,10 +126,12 @@ class _AdaptiveMixture:
         self._modes: Any = jax.tree.map(np.array, modes)
         self._evidence = -self._modes.cost
 
-    def batches(self, belief: Belief) -> Batches:
+    def batches(self, belief: Belief, size: int | None = None) -> Batches:
         """Draws from the mixture's tilts of this belief, or of one like it."""
         mixture = _mixture_of(belief, self._modes, self._evidence)
-        return lambda key, index: _tilted_batch(key, index, belief, self._event, mixture, batch_size(belief.size))
+        return lambda key, index: _tilted_batch(
+            key, index, belief, self._event, mixture, size or batch_size(belief.size)
+        )
 
     def run(self, draws: int, keep: int = 0) -> Reservoir:
         reservoir, evidence = _fill(self.batches(self._belief), draws, max(keep, FITTED_DRAWS), self._generator)
@@ -169,9 +171,7 @@ def _adapted(belief: Belief, event: Event, generator: np.random.Generator) -> tu
     return mixture, efficiency, doubt
 
 
-def tilting_batches(
-    belief: Belief, event: Event, generator: np.random.Generator
-) -> tuple[Callable[[Belief], Batches], str]:
+def tilting_batches(belief: Belief, event: Event, generator: np.random.Generator) -> tuple[Callable[..., Batches], str]:
     mixture, _, doubt = _adapted(belief, event, generator)
     return mixture.batches, doubt
 

@@ -103,6 +103,18 @@ def _log_gamma(x: Array) -> Array:
     return (x - 0.5) * jnp.log(shifted) - shifted + math.log(2 * math.pi) / 2 + series - jnp.log(rising)
 
 
+def log_beta_gain(before: Array, after: Array, layout: Layout, changed: Array | None = None) -> Array:
+    """The sum of the rows' `log_beta` after some counts, less that before.
+
+    `changed` saves time by listing the flat entries that have counts. Those past the end are ignored.
+    """
+    if changed is None:
+        return (log_beta(after, layout) - log_beta(before, layout)).sum()
+    entries = (_log_gamma(part.ravel().at[changed].get(mode="fill", fill_value=1)) for part in (after, before))
+    totals = (_log_gamma(layout.total(part)) for part in (after, before))
+    return jnp.subtract(*entries).sum() - jnp.subtract(*totals).sum()
+
+
 def log_beta(concentration: Array, layout: Layout = DENSE) -> Array:
     """Each row's log multivariate beta function, over its positive entries."""
     terms = jnp.where(concentration > 0, _log_gamma(jnp.where(concentration > 0, concentration, 1)), 0)

@@ -17,6 +17,7 @@ from bayes_pips.inference.draws import Draws
 from bayes_pips.inference.integration import Mass, integrate
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.laplace import find_modes
+from bayes_pips.inference.likelihood import changed_entries
 from bayes_pips.inference.model import CELL_SITES
 from bayes_pips.inference.nuts import CHAINS, Chains
 from bayes_pips.inference.program import BATCH, forward_draws
@@ -79,7 +80,8 @@ class SampledPosterior(Posterior):
         return self.sites_at(self._prior_positions(draws, generator), generator), 1, {}
 
     def _prior_positions(self, draws: int, generator: np.random.Generator) -> np.ndarray:
-        batches = [forward_draws(self.target.program, random_key(generator)) for _ in range(0, draws, BATCH)]
+        program = self.target.program
+        batches = [forward_draws(program, random_key(generator)) for _ in range(0, draws, BATCH)]
         return np.concatenate(batches)[:draws]
 
     def plain_draws(self, generator: np.random.Generator) -> Iterator[Parameters]:
@@ -111,9 +113,8 @@ class SampledPosterior(Posterior):
     def sites_at(self, positions: np.ndarray, generator: np.random.Generator) -> Draws:
         """The sites' values at a sampler's positions."""
         padded = np.resize(positions, (-(-len(positions) // BATCH) * BATCH, positions.shape[1]))
-        batches = [
-            _sites(self.target, batch, random_key(generator)) for batch in np.split(padded, len(padded) // BATCH)
-        ]
+        target = jax.device_put(self.target)
+        batches = [_sites(target, batch, random_key(generator)) for batch in np.split(padded, len(padded) // BATCH)]
         return with_steps_joined(jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *batches))
 
 
@@ -130,8 +131,10 @@ class CollapsedPosterior(_PartlyIntegrated):
     method = "collapsed"
 
     @property
+    @in_float64
     def target(self) -> CollapsedTarget:
-        return CollapsedTarget(self.knowledge, float(self.eta), self.read.hyperparameters)
+        knowledge = self.knowledge
+        return CollapsedTarget(knowledge, float(self.eta), self.read.hyperparameters, changed_entries(knowledge))
 
 
 class RewardPosterior(_PartlyIntegrated):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.inference.conjugate import conjugate_cells
-from bayes_pips.inference.distributions import SparseDirichlet, log_beta
+from bayes_pips.inference.distributions import SparseDirichlet, log_beta_gain
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import log_likelihood, log_marginal, reward_log_likelihood
 from bayes_pips.inference.program import Position, Program, values_of
@@ -66,6 +66,7 @@ class CollapsedTarget:
     knowledge: Knowledge
     eta: Any
     program: Program = field(metadata={"static": True})
+    changed: Array | None = None
 
     def evaluate(self, position: Position) -> tuple[Array, dict[str, Array], Knowledge]:
         """The log prior, the hyperparameters' values, and the conjugate posterior given them."""
@@ -80,7 +81,7 @@ class CollapsedTarget:
 
     def log_densities(self, position: Position) -> tuple[Array, Array]:
         log_prior, _, conditional = self.evaluate(position)
-        return log_prior, log_marginal(conditional, self.eta)
+        return log_prior, log_marginal(conditional, self.eta, self.changed)
 
     def sites(self, position: Position, key: PRNGKeyArray) -> dict[str, Array]:
         _, values, conditional = self.evaluate(position)
@@ -109,7 +110,7 @@ class RewardTarget:
     def log_densities(self, position: Position) -> tuple[Array, Array]:
         (log_prior, values, before, after), data = self._evaluate(position), self.knowledge
         rewards = reward_log_likelihood(self.program.problem, data.tally, values, data.reward_std)
-        return log_prior, self.eta * rewards + (log_beta(after) - log_beta(before)).sum()
+        return log_prior, self.eta * rewards + log_beta_gain(before, after, DENSE)
 
     def sites(self, position: Position, key: PRNGKeyArray) -> dict[str, Array]:
         _, values, _, after = self._evaluate(position)
