@@ -284,6 +284,15 @@ def test_a_model_that_cannot_be_used_is_refused_in_words(means_of, cause):
         bp.posterior(bandit([5, 5], [0.5, 0.5]), model, reward_std=0.5)
 
 
+def test_a_posterior_that_is_too_large_to_integrate_is_refused():
+    def many(problem):
+        numpyro.deterministic("transitions", np.ones((1, 2, 1)))
+        numpyro.deterministic("rewards", numpyro.sample("terms", dist.Normal(np.zeros((1, 2, 2500)))).mean(-1))
+
+    with pytest.raises(ValueError, match="5,000 free parameters"):
+        bp.error_probability(bp.posterior(bandit([5, 5], [0.5, 0.5]), many, reward_std=0.5), [[0]])
+
+
 def test_long_work_shows_progress_and_stops_at_its_next_step(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
     step, begun, steps = compiled()(jnp.negative), threading.Event(), []

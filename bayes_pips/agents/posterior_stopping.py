@@ -17,6 +17,7 @@ from bayes_pips.checks import whole_number
 from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.density import Density
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.inference.laplace import polished
 from bayes_pips.inference.model import Model
 from bayes_pips.inference.online import SampledKnowledge
 from bayes_pips.inference.posterior import posterior_of
@@ -47,8 +48,11 @@ def _(
     knowledge: SampledKnowledge, question: Question, eta: float, limit: float, generator: np.random.Generator
 ) -> float:
     density = Density(knowledge.target, eta)
-    start = density.points([knowledge.chain_state.position])[0]
-    return laplace_log_prob(Margins(density, question.prepared()[1]), start, generator)
+    if knowledge.joint is None:
+        mode = polished(density, density.points([knowledge.chain_state.position])[0])
+    else:
+        mode = knowledge.joint.mode_of(density)
+    return laplace_log_prob(Margins(density, question.prepared()[1]), mode, generator)
 
 
 class _PosteriorRule(StoppingRule):

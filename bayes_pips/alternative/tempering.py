@@ -25,7 +25,6 @@ from bayes_pips.inference.laplace import (
     find_modes,
     is_neck,
     normal_at,
-    polished,
     still_fits,
 )
 from bayes_pips.inference.reference import Component, Reference
@@ -228,10 +227,9 @@ def _counted(hits: list[Particles], whole: _Runs, doubt: str) -> Estimate:
     return replace(result, stderr=float(np.sqrt(variance)), doubt=doubt or outer.doubt or result.doubt)
 
 
-def laplace_log_prob(margins: Margins, start: np.ndarray, generator: np.random.Generator) -> float:
-    """The tail of a normal at the likeliest point that a quick search finds from the mode above `start`."""
-    mode = polished(margins.density, start)
-    found = likeliest_alternatives(margins, Landscape([mode], start[None], ""), generator, thorough=False)
+def laplace_log_prob(margins: Margins, mode: Normal, generator: np.random.Generator) -> float:
+    """The tail of a normal at the likeliest point that a quick search finds from one mode."""
+    found = likeliest_alternatives(margins, Landscape([mode], mode.centre[None], ""), generator, thorough=False)
     if not len(found.costs):
         return -np.inf
     depth = found.peaks.multipliers[0] * np.linalg.norm(found.peaks.normals[0] @ mode.root)

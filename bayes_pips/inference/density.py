@@ -14,15 +14,14 @@ from bayes_pips.inference.program import BATCH, forward_draws
 from bayes_pips.inference.samplers import random_key
 from bayes_pips.inference.targets import Target
 from bayes_pips.mdp.planning import Parameters
-from bayes_pips.memory import require_memory
 from bayes_pips.precision import compiled
 
 # A point has the program's free coordinates, each in its prior's spreads from its prior's median.
 Points = Float[np.ndarray, "point coordinate"]
 # A batch holds about this many numbers, or else few points.
 _BATCH_ENTRIES, _SMALL_BATCH = 2**16, 16
-# A normal approximation takes about this many square matrices to find.
-_MATRICES = 10
+# Factoring a Hessian of this size takes a gigabyte and a quarter of a minute, and an estimate needs several.
+_MAX_COORDINATES = 4096
 
 
 @compiled()
@@ -47,11 +46,12 @@ class Density:
         self._median, self._spread, self._free = target.program.scales
         self.size, self._entries = len(self._free), target.program.size + target.knowledge.concentration.size
         self._batch = BATCH if BATCH * self._entries <= _BATCH_ENTRIES else _SMALL_BATCH
-        require_memory(
-            8.0 * _MATRICES * self.size**2,
-            f"A normal approximation over {self.size:,} parameters",
-            "Share parameters between the stages, or use a conjugate prior.",
-        )
+        if self.size > _MAX_COORDINATES:
+            raise ValueError(
+                f"This posterior has {self.size:,} free parameters, and without a closed form at most "
+                f"{_MAX_COORDINATES:,} can be integrated over. Declare which transitions are possible, share "
+                "parameters between the stages, or use a conjugate prior."
+            )
 
     def positions(self, points: Points) -> np.ndarray:
         positions = np.zeros((len(points), self.target.program.size))

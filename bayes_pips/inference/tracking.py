@@ -9,7 +9,8 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_pips.inference.density import Density
-from bayes_pips.inference.laplace import normal_at
+from bayes_pips.inference.laplace import Normal, normal_at, polished
+from bayes_pips.inference.optimisation import climb
 from bayes_pips.inference.program import Position
 from bayes_pips.inference.targets import FullTarget, as_parameters
 
@@ -45,6 +46,15 @@ class Approximation(NamedTuple):
         parts: Any = (density.positions(normal.centre[None])[0], root, inverse.T @ inverse, np.float64(0))
         return cls(*parts)
 
+    def mode_of(self, density: Density) -> Normal:
+        """The mode above the centre. Unless the data have left it behind, this covariance saves finding a Hessian."""
+        _, spread, free = density.target.program.scales
+        root = np.asarray(self.root)[np.ix_(free, free)] / spread[:, None]
+        peak = climb(density, density.points([self.centre]), root, _MAX_STEPS)
+        if not peak.arrived[0]:
+            return polished(density, peak.points[0])
+        return Normal(peak.points[0], root, np.linalg.inv(root), np.linalg.slogdet(root)[1], peak.log_densities[0])
+
     def uphill(self, target: FullTarget) -> tuple["Approximation", Array, Array]:
         """After one step of the centre towards the mode. Also gives the log density there, and what it gained."""
         direction = self.root @ (jax.grad(log_posterior, 1)(target, self.centre) @ self.root)
@@ -62,15 +72,15 @@ class Approximation(NamedTuple):
             moved, height, gain = self._replace(centre=carry[0], root=root).uphill(target)
             return moved.centre, root, height + jnp.log(jnp.abs(jnp.diag(root))).sum(), gain, carry[4] + 1
 
-        def climb(position: Position) -> tuple[Array, ...]:
+        def ascend(position: Position) -> tuple[Array, ...]:
             first: Any = (position, self.root, 0.0, jnp.inf, 0)
             return jax.lax.while_loop(lambda carry: (carry[3] > 0.5) & (carry[4] < _MAX_STEPS), step, first)[:3]
 
         if len(start) > _FEW:
-            centre, root, _ = climb(start)
+            centre, root, _ = ascend(start)
         else:
             others = jax.vmap(target.program.forward)(jax.random.split(key, _RESTARTS))
-            centres, roots, masses = jax.vmap(climb)(jnp.concatenate([start[None], others]))
+            centres, roots, masses = jax.vmap(ascend)(jnp.concatenate([start[None], others]))
             best = jnp.nanargmax(masses)
             centre, root = centres[best], roots[best]
         due_at = target.knowledge.tally.visits.sum() * (_GROWTH if len(start) <= SMALL else _SLOW_GROWTH) + 1
