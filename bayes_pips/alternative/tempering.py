@@ -37,7 +37,7 @@ _MAX_COMPONENTS = 256
 # Components get Hessians of their own until those have this many entries.
 _HESSIAN_ENTRIES, _MAX_HESSIANS = 3e5, 24
 # Runs are added while the error is too large, until they have taken this much of `Density.work`: some ten seconds.
-_BUDGET, _MAX_RUNS = 1.5e8, 32
+_BUDGET, _MAX_RUNS = 1.5e8, 16
 # Down to this share, counting can stand in for a search that is in doubt.
 _COUNTABLE = 0.003
 _NOTHING_FOUND = Estimate(np.nan, np.nan, "tempering", 0, 0.0, doubt="the search found no alternative")

@@ -19,7 +19,7 @@ from bayes_pips.inference.posterior import posterior_of
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.labels import listing
 from bayes_pips.io.results import stamp
-from bayes_pips.io.visited import CELL, RUN
+from bayes_pips.io.visited import CELL, DENSE_VARIABLES, RUN
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.solution import solve
 from bayes_pips.parallel import Advance, run_jobs
@@ -70,14 +70,17 @@ def contraction(
         actions = target_policy(mdp, model, policy, epsilon)
 
     seeds, episodes, reachable = runs["seed"].to_numpy(), runs["episode"].to_numpy(), solve(mdp).reachable
+    # Selecting from every variable would take a tenth of a small estimate's time.
+    records = runs[[name for name in map(str, runs) if name in DENSE_VARIABLES or name.startswith("visited_")]]
+    reward_std = mdp.likelihood_std
     found: Any = np.empty([runs.sizes[dim] for dim in RUN], object)
 
     def work(indices: list[tuple[int, ...]], advance: Advance) -> None:
         previous = None
         for index in indices:
             generator = np.random.default_rng([seed, seeds[index[1]], episodes[index[2]]])
-            statistics = recorded_statistics(runs.isel(dict(zip(RUN, index, strict=True))), problem)
-            posterior = posterior_of(statistics, models[index[0]], mdp.likelihood_std, seed=seed)
+            statistics = recorded_statistics(records.isel(dict(zip(RUN, index, strict=True))), problem)
+            posterior = posterior_of(statistics, models[index[0]], reward_std, seed=seed)
             previous = estimate(posterior, actions, epsilon, goal, generator, known=reachable, previous=previous)[0]
             found[index] = previous.without_draws()
             advance(1)

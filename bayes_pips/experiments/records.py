@@ -63,11 +63,12 @@ def mdp_variables(mdp: MDP) -> dict[str, Any]:
     return variables
 
 
-def stored(results: xr.Dataset, name: str) -> Any:
+def stored(results: xr.Dataset, name: str, last: Sequence[str] = ()) -> Any:
+    """A variable that is the same for every run, with the dimensions `last` in that order."""
     if not isinstance(results, xr.Dataset) or name not in results:
         raise ValueError(f"This is not a whole result of simulate or contraction: it has no variable '{name}'.")
     # Joining results along the run dimensions repeats the configuration.
-    variable = results[name].variable.transpose(*RUN, ..., missing_dims="ignore")
+    variable = results.variables[name].transpose(*RUN, ..., *last, missing_dims="ignore")
     values = variable.to_numpy()
     first = values[(0,) * sum(dim in RUN for dim in variable.dims)]
     if values.size > np.size(first) and not ((values == first) | ((values != values) & (first != first))).all():
@@ -195,7 +196,7 @@ def recorded_statistics(run: xr.Dataset, problem: Problem) -> Statistics:
             listed = listed_entries(stored(run, keys), stored(run, f"visited_{name}").astype(float))
             tables.append(SparseTable((*problem.available.shape, problem.states), *listed))
         else:
-            tables.append(stored(run[[name]].transpose(..., *dims) if name in run else run, name))
+            tables.append(stored(run, name, dims))
     return Statistics(*tables, problem)  # type: ignore[call-arg]
 
 

@@ -10,8 +10,9 @@ from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.problem import Labels
 from bayes_pips.precision import compiled
 
-# A true model fails each of the two tests, of all the cells together and of the worst, at most this often.
-_LEVEL = 1e-3
+# Levels for each of two tests, of all the cells together and of the worst. A false alarm at the first only delays a
+# certificate, so it can be high enough to catch a misfit early. The second is for calling the model wrong.
+_SUSPECT, _CONTRADICTED = 0.05, 1e-3
 
 
 @compiled()
@@ -30,7 +31,8 @@ def misfit(knowledge: Knowledge, fit: Parameters, labels: Labels) -> str:
     deviances, freedoms = (np.concatenate([part[column].ravel() for part in parts]) for column in (0, 1))
     tested = freedoms > 0
     tails = np.where(tested, chdtrc(np.maximum(freedoms, 1), deviances), 1)
-    if tails.min() * max(tested.sum(), 1) >= _LEVEL and not chdtrc(freedoms.sum(), deviances[tested].sum()) < _LEVEL:
+    chance = min(tails.min() * max(tested.sum(), 1), chdtrc(max(freedoms.sum(), 1), deviances[tested].sum()))
+    if chance >= _SUSPECT:
         return ""
     worst = np.arange(len(deviances)) == np.lexsort((-deviances, tails))[0]
     rows, rewards = np.split(worst, [parts[0][0].size])
@@ -40,4 +42,4 @@ def misfit(knowledge: Knowledge, fit: Parameters, labels: Labels) -> str:
         cell = rewards.reshape(parts[1][0].shape)
         seen, predicted = (float(np.asarray(side.rewards)[cell][0]) for side in (knowledge.empirical(), fit))
         where = f"the mean reward at {labels.first(cell)} is {seen:.3g}, and its best fit has {predicted:.3g}"
-    return f"the data contradict the prior's model: {where}"
+    return f"the data {'contradict' if chance < _CONTRADICTED else 'cast doubt on'} the prior's model: {where}"
