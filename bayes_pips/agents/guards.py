@@ -17,14 +17,18 @@ from bayes_pips.inference.posterior import on_every_site, posterior_of
 
 # With the likelihood raised to this power, the prior has no say in which alternative is likeliest.
 _LIKELIHOOD_ONLY = 1e5
-# A loss of this share of the returns' range must be ruled out without the help of a model that may be wrong.
-_GROSS_LOSS = 0.25
+# A loss of this share of the returns' range must be ruled out without the help of a model that may be wrong. That is
+# asked at this δ, as a smaller one would undo what the model saves. A larger loss is ruled out far more firmly.
+_GROSS_LOSS, _GROSS_DELTA = 0.125, 0.05
 
 
 def likelihood_objection(question: Question, generator: np.random.Generator) -> str:
     """Why the data do not yet rule out an alternative, or ""."""
     # The data can hide a rare outcome with a chance of about exp(−ratio), in any one of the cells.
-    needed = math.log(question.knowledge.structure.available.size) - math.log(question.delta)
+    log_cells = math.log(question.knowledge.structure.available.size)
+    needed, gross_needed = (
+        log_cells - math.log(delta) for delta in (question.delta, max(question.delta, _GROSS_DELTA))
+    )
     if question.model.full_support:
         return _too_close("an MDP in which the policy is wrong", _ratio_among_cells(question, generator), needed)
     model, std = question.model, float(question.knowledge.reward_std)
@@ -37,7 +41,7 @@ def likelihood_objection(question: Question, generator: np.random.Generator) -> 
     gross = question.epsilon + _GROSS_LOSS * model.problem.horizon * float(np.ptp(model.problem.reward_range))
     unmodelled = replace(question, knowledge=_within(posterior.knowledge, model.problem.reward_range), epsilon=gross)
     rival = f"an MDP outside the prior's model, in which the policy loses over {gross:.3g},"
-    if objection := _too_close(rival, _ratio_among_cells(unmodelled, generator), needed):
+    if objection := _too_close(rival, _ratio_among_cells(unmodelled, generator), gross_needed):
         return objection
     found = likeliest_alternatives(Margins(density, question.prepared()[1]), landscape, generator)
     return _too_close("an MDP in which the policy is wrong", found.least / _LIKELIHOOD_ONLY, needed)
