@@ -16,9 +16,12 @@ from bayes_pips.agents.learners import AdaHedge, Learner
 from bayes_pips.alternative.event import Event
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.mdp.planning import choices, greedy, plan
+from bayes_pips.mdp.planning import choices, greedy, optimal_policy, plan
 
-_AUDIT = 0.25
+# The default share of episodes that test a model, and the part of those that visit every cell alike.
+_AUDIT, _FORCED_AUDIT = 0.25, 1 / 3
+# The rest draw from a posterior this much inflated, so that a cell that began unluckily is not given up.
+_AUDIT_ETA = 0.1
 
 
 class PIPSState(NamedTuple):
@@ -40,7 +43,7 @@ class PIPS(Agent):
         inflation: The draw is from the posterior with η = (t + 1)^−inflation.
         clipping: α. The draw's transition probabilities count as at least exp(−t^α).
         stickiness: With ε > 0, the answer stays while it loses at most this share of ε in the empirical MDP.
-        audit: Under a prior that rules some MDPs out, at least this share of episodes is forced, so that the data can
+        audit: Under a prior that rules some MDPs out, about this share of episodes ignores it, so that the data can
             contradict it. By default a quarter in `identify` or a `Study`, and otherwise none.
     """
 
@@ -84,8 +87,18 @@ class PIPS(Agent):
         return drawing_given_alt(knowledge, self.challenger) if conditional else self.challenger
 
     def _played(self, key: PRNGKeyArray, knowledge: Knowledge, episode: Array, weights: Array) -> Policy:
-        least = self.audit if knowledge.restricted and self.audit is not None else 0.0
-        return self.forced.play(key, knowledge, episode, weights, least)
+        if not knowledge.restricted or self.audit is None:
+            return self.forced.play(key, knowledge, episode, weights)
+        chance_key, draw_key, play_key = jax.random.split(key, 3)
+
+        def without_model() -> Array:
+            """Posterior sampling with independent cells, which goes where a wrong model would cost most."""
+            structure, draw = knowledge.structure, knowledge.data.belief(_AUDIT_ETA).sample(draw_key)
+            return choices(structure, optimal_policy(structure, draw)).astype(weights.dtype)
+
+        is_audited = jax.random.uniform(chance_key) < self.audit * (1 - _FORCED_AUDIT)
+        weights = jax.lax.cond(is_audited, without_model, lambda: weights)
+        return self.forced.play(play_key, knowledge, episode, weights, self.audit * _FORCED_AUDIT)
 
     def _event(self, knowledge: Knowledge, answer: Policy) -> Event:
         exact = self.epsilon is None

@@ -12,7 +12,7 @@ from bayes_pips.precision import compiled
 
 # Levels for each of two tests, of all the cells together and of the worst. A false alarm at the first only delays a
 # certificate, so it can be high enough to catch a misfit early. The second is for calling the model wrong.
-_SUSPECT, _CONTRADICTED = 0.05, 1e-3
+_SUSPECT, _CONTRADICTED = 0.01, 1e-3
 
 
 @compiled()
