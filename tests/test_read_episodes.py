@@ -34,6 +34,16 @@ def assert_is_the_log(statistics):
     np.testing.assert_allclose(statistics.reward_squares, squares, atol=1e-9)
     np.testing.assert_allclose(statistics.problem.initial, counts[0].sum((1, 2)) / 60)
     assert (statistics.problem.continuation == [1, 1, 1, 0]).all() and statistics.episodes == 60
+    assert_steps_add_up(statistics)
+
+
+def assert_steps_add_up(statistics):
+    keys = ["stage", "state", "action", "next_state", "terminated"][statistics.stationary :]
+    steps, sums = (pd.DataFrame(part._asdict()) for part in (statistics.steps, statistics.transitions))
+    one, other = (part.assign(reward=part.reward * part["count"]).groupby(keys).sum() for part in (steps, sums))
+    assert one.index.tolist() == other.index.tolist()
+    np.testing.assert_allclose(one[["count", "reward"]], other[["count", "reward"]], atol=1e-9)
+    assert steps.episode[0] == 0 and steps.episode.diff()[1:].isin([0, 1]).all()
 
 
 FRAMES = {
@@ -132,6 +142,7 @@ def test_an_end_without_a_next_state_gets_a_state_of_its_own():
     assert statistics.problem.labels.states == (0, 1, 2, "(end)")
     np.testing.assert_array_equal(statistics.transition_counts[:2], bp.read_episodes(LOG).transition_counts[:2])
     assert statistics.visits.sum() == len(LOG)
+    assert_steps_add_up(statistics)
 
 
 def test_a_last_row_may_hold_only_the_final_state():

@@ -15,7 +15,7 @@ from bayes_pips.io.receipts import Content
 from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import UNKNOWN, EarlyEnd, Steps, log_schema, read_steps
 from bayes_pips.io.wide import is_wide
-from bayes_pips.mdp.logged import LogStatistics, Transitions
+from bayes_pips.mdp.logged import LoggedSteps, LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, require_within, start_distribution
 from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, dense_if_small
 from bayes_pips.memory import require_memory
@@ -118,9 +118,11 @@ def count_steps(
     ones, zeros = (np.broadcast_to(value, len(stage)) for value in (1.0, 0.0))
     data = Transitions(stage, steps.state, steps.action, steps.next_state, steps.terminated, ones, steps.reward, zeros)
     data = data.merged() if steps.stationary else _without_time_limit(data.merged())
+    terminated, next_state = _ends_as_in(data, steps), steps.next_state
     if (lost := data.terminated & (data.next_state == UNKNOWN)).any():
         labels = Labels(tuple(dict.fromkeys([*labels.states, END])), labels.actions)
         data = data._replace(next_state=np.where(lost, labels.states.index(END), data.next_state)).merged()
+        next_state = np.where(terminated & (next_state == UNKNOWN), labels.states.index(END), next_state)
     states = len(labels.states)
     starts = _starts(steps, states, notes if initial is None else [])
     problem = Problem(
@@ -144,6 +146,9 @@ def count_steps(
         notes=tuple(notes),
         reward_bounds=bounds,
         receipts=Content.of(steps).receipts,
+        steps=LoggedSteps(
+            *(part.astype(np.int32, copy=False) for part in steps[:4]), steps.reward, next_state, terminated, ones
+        ),
     )
 
 
@@ -174,6 +179,22 @@ def _without_time_limit(data: Transitions) -> Transitions:
     lead = np.where(by_transition != 0, by_transition, by_state)
     ends = (data.next_state != UNKNOWN) & np.where(lead != 0, lead > 0, ~np.isin(data.next_state, data.state))
     return data._replace(terminated=np.where(last, ends, data.terminated)).merged()
+
+
+def _ends_as_in(data: Transitions, steps: Steps) -> np.ndarray:
+    """The steps' `terminated`, less the flags that `data` takes for the time limit."""
+    last = np.flatnonzero(steps.stage == data.stage.max())
+    if steps.stationary or not steps.terminated[last].all():
+        return steps.terminated
+    data = data.select(data.terminated & (data.stage == data.stage.max()))
+    states, actions = map(len, vars(steps.labels).values())
+    logged, ending = (
+        np.ravel_multi_index((state, action, next_state + 1), (states, actions, states + 1))
+        for state, action, next_state in ((steps.state[last], steps.action[last], steps.next_state[last]), data[1:4])
+    )
+    terminated = steps.terminated.copy()
+    terminated[last] = np.isin(logged, ending)
+    return terminated
 
 
 def _starts(steps: Steps, states: int, notes: list[str]) -> np.ndarray:

@@ -46,6 +46,24 @@ class Transitions(NamedTuple):
         return Transitions(stage, state, action, following - 1, terminated > 0, *totals)
 
 
+class LoggedSteps(NamedTuple):
+    """One entry for each row of a log, in order of episode and stage. Summed, they give its `Transitions`.
+
+    `episode` counts from 0 without gaps, and a row that cannot be tied to others is an episode of its own. `count` is
+    how many identical episodes that one stands for. `next_state` is -1 where it is unknown. A stationary log's stages
+    are all 0. The arrays may be read-only.
+    """
+
+    episode: np.ndarray
+    stage: np.ndarray
+    state: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_state: np.ndarray
+    terminated: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
+
+
 def pooled(
     group: np.ndarray, groups: int, count: np.ndarray, mean: np.ndarray, scatter: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -65,6 +83,7 @@ class LogStatistics(Statistics):
     `two_valued` says that every reward is one of the `reward_extremes`. `starts` counts the episodes' first states,
     unless the start was given. `episodes` is None if the log does not show them. `notes` say what was inferred.
     `receipts()` gives the digests by which a study knows these episodes if it is told them again.
+    `steps` holds the rows themselves, or is None where only their sums are kept.
     """
 
     def __init__(
@@ -81,10 +100,12 @@ class LogStatistics(Statistics):
         notes: tuple[str, ...] = (),
         reward_bounds: tuple[float, float] | None = None,
         receipts: Callable[[], Any] = dict,
+        steps: LoggedSteps | None = None,
     ) -> None:
         self.problem, self.transitions, self.starts, self.stationary = problem, transitions, starts, stationary
         self.reward_extremes, self.two_valued, self.reward_bounds = reward_extremes, two_valued, reward_bounds
         self.range_declared, self.episodes, self.notes, self.receipts = range_declared, episodes, notes, receipts
+        self.steps = steps
 
     @cached_property
     def _cells(self) -> tuple[np.ndarray, ...]:
