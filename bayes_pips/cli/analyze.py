@@ -1,27 +1,14 @@
 """`bayes-pips analyze`."""
 
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 import bayes_pips as bp
-from bayes_pips.cli.inputs import column_mapping
+from bayes_pips.cli.inputs import reading_keywords
 from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
 
-_READING = (
-    "horizon",
-    "initial",
-    "reward_bounds",
-    "reward_range",
-    "ignore",
-    "early_end",
-    "autoreset",
-    "decimal",
-    "encoding",
-)
 _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "draws", "seed")
 
 
@@ -36,12 +23,30 @@ _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "d
 @click.option("--reward-bounds", type=(float, float), metavar="LOW HIGH", help="Bounds on every single reward.")
 @click.option("--reward-range", type=(float, float), metavar="LOW HIGH", help="Bounds on the mean rewards.")
 @click.option("--reward-std", type=float, help="The rewards' standard deviation.  [default: from the log]")
-@click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="The file's name for a column.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="ROLE=NAME",
+    help="The file's name for a column. Join a state's names with +.",
+)
 @click.option(
     "--wide",
     multiple=True,
     metavar="ROLE=NAME,NAME",
     help="For one row a subject: a role's column at each stage. Leave a name out for none, and join names with +.",
+)
+@click.option(
+    "--bins",
+    multiple=True,
+    metavar="NAME=CUTS",
+    help="Bins for measurements: cut points, as in 'age=40,65' or 'age=40,', or a number of quantile bins.",
+)
+@click.option(
+    "--available",
+    multiple=True,
+    metavar="STATE=ACTION,ACTION",
+    help="The actions on offer in a state. Or a file with the columns state and action, or 'logged'.",
 )
 @click.option("--ignore", multiple=True, metavar="NAME", help="A column to leave out.")
 @click.option("--early-end", type=click.Choice(["terminated", "truncated"]), help="Why unmarked episodes are short.")
@@ -57,8 +62,8 @@ _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "d
 def analyze(file: Path, **options: Any) -> None:
     """Recommend a policy from logged episodes, say how sure it is, and what to try next.
 
-    FILE is a CSV, TSV or Parquet table with the columns episode, step, state, action, reward, next_state, terminated
-    and truncated. Only state, action and reward are needed.
+    FILE is a CSV, TSV, Parquet or .npz table with the columns episode, step, state, action, reward, next_state,
+    terminated and truncated. Only state, action and reward are needed.
     """
     from bayes_pips.io.text import require_exportable
 
@@ -66,9 +71,7 @@ def analyze(file: Path, **options: Any) -> None:
         check_outputs(str(file), options["plot"], options["export"])
         if options["export"]:
             require_exportable(options["export"])
-        reading = {name: options[name] for name in _READING if options[name] is not None}
-        columns = column_mapping(options["columns"]) | _wide_mapping(options["wide"])
-        statistics = bp.read_episodes(file, columns=columns, missing=options["missing"] or None, **reading)
+        statistics = bp.read_episodes(file, **reading_keywords(options))
         analysis = bp.analyze(statistics, **{name: options[name] for name in _ANALYSIS})
         if options["export"]:
             analysis.export(options["export"])
@@ -79,16 +82,6 @@ def analyze(file: Path, **options: Any) -> None:
     else:
         written = [f"Wrote {options[name]}" for name in ("export", "plot") if options[name]]
         click.echo("\n".join([str(analysis), *[""] * bool(written), *written]))
-
-
-def _wide_mapping(pairs: Sequence[str]) -> dict[str, Any]:
-    if not all(re.match(r"\w+=", pair) for pair in pairs):
-        raise ValueError("--wide takes ROLE=NAME,NAME, such as action=first,second.")
-
-    def entry(role: str, name: str) -> Any:
-        return name.split("+") if role == "state" and "+" in name else name or None
-
-    return {role: [entry(role, name) for name in names.split(",")] for role, names in column_mapping(pairs).items()}
 
 
 def _write_plot(analysis: "bp.Analysis", path: Path) -> None:

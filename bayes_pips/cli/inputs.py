@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,17 @@ _BUILT_INS = ("moca", "river_swim", "combination_lock")
 _PRIORS = ("paper", "sparse", "jeffreys", "hierarchical")
 _FILE_OPTIONS = ("columns", "ignore", "terminal_states", "decimal", "encoding", "order", "wildcard")
 _MDP_OPTIONS = ("horizon", "reward_std", "reward_range", "initial", *_FILE_OPTIONS)
+_READING = (
+    "horizon",
+    "initial",
+    "reward_bounds",
+    "reward_range",
+    "ignore",
+    "early_end",
+    "autoreset",
+    "decimal",
+    "encoding",
+)
 EPISODIC_AGENTS = ("SharpPIPS", "PIPS", "PSRL", "UCBVI", "SSR", "Uniform")
 
 
@@ -52,6 +64,51 @@ def column_mapping(pairs: Sequence[str]) -> dict[str, str]:
     if not all("=" in pair for pair in pairs):
         raise ValueError("--column takes ROLE=NAME, such as next_state=target.")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def reading_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `read_episodes` that a command's options describe."""
+    if not all(re.match(r"\w+=", pair) for pair in options["wide"]):
+        raise ValueError("--wide takes ROLE=NAME,NAME, such as action=first,second.")
+    columns: dict[str, Any] = column_mapping(options["columns"])
+    if not options["wide"]:
+        columns |= {role: _names(columns[role]) for role in ("state", "next_state") if role in columns}
+    for role, names in column_mapping(options["wide"]).items():
+        columns[role] = [(_names(name) if role == "state" else name) or None for name in names.split(",")]
+    if options["wide"] and not isinstance(columns.get("action"), list):
+        raise ValueError("--wide needs the action's columns too, such as --wide action=first,second.")
+    return {name: options[name] for name in _READING if options[name] is not None} | {
+        "columns": columns,
+        "missing": options["missing"] or None,
+        "bins": dict(map(_bins, options["bins"])),
+        "available": _available(options["available"]),
+    }
+
+
+def _names(text: str) -> str | tuple[str, ...]:
+    """Names joined with +. One such as CD4+ stays whole."""
+    names = tuple(text.split("+"))
+    return names if len(names) > 1 and all(names) else text
+
+
+def _bins(option: str) -> tuple[str | tuple[str, ...], int | list[float]]:
+    names, _, cuts = option.rpartition("=")
+    with suppress(ValueError):
+        if names:
+            return _names(names), int(cuts) if cuts.isdigit() else list(map(float, cuts.removesuffix(",").split(",")))
+    raise ValueError(f"--bins takes cut points, as in age=40,65, or a number of bins, as in age=4, not {option!r}.")
+
+
+def _available(options: Sequence[str]) -> str | dict[str, list[str]] | None:
+    if len(options) == 1 and (options[0] == "logged" or Path(options[0]).is_file()):
+        return options[0]
+    offers: dict[str, list[str]] = {}
+    for option in options:
+        state, equals, actions = option.partition("=")
+        if not equals:
+            raise ValueError(f"--available takes STATE=ACTION,ACTION, or else one file or 'logged', not {option!r}.")
+        offers.setdefault(state, []).extend(filter(None, actions.split(",")))
+    return offers or None
 
 
 def load_mdp(source: str, options: dict[str, Any]) -> "bp.MDP":

@@ -30,7 +30,7 @@ from bayes_pips.inference.online import CollapsedKnowledge, SampledKnowledge
 from bayes_pips.inference.tracking import Approximation
 from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.layout import Layout
-from bayes_pips.mdp.logged import Transitions
+from bayes_pips.mdp.logged import Coding, Transitions, Variable
 from bayes_pips.mdp.planning import Structure
 from bayes_pips.mdp.problem import Labels, Problem
 from bayes_pips.mdp.sparse import SparseTable
@@ -96,8 +96,10 @@ SETTINGS = {
     "Declarations": Setting(
         Declarations,
         _fields("labels horizon reward_std reward_range initial continuation available early_end")
-        | _fields("reward_bounds std_known"),
+        | _fields("reward_bounds std_known coding"),
     ),
+    "Coding": Setting(Coding, _fields("states actions wide step_name step_values columns ignore missing")),
+    "Variable": Setting(Variable, _fields("name edges labels")),
 }
 
 _KNOWLEDGE = _fields("structure concentration reward_low reward_width reward_prior reward_std tally")

@@ -50,8 +50,12 @@ class Column:
             codes, distinct = pd.factorize(values)
         except TypeError:  # Lists and arrays cannot be hashed.
             codes, distinct = pd.factorize(values.map(_spelled, na_action="ignore"))
-        texts = pa.chunked_array([[*(_spelled(value).strip() for value in distinct.tolist()), ""]], pa.string())
-        return cls(name, texts.take(np.where(codes < 0, len(distinct), codes)))
+        return cls.coded(name, [_spelled(value).strip() for value in distinct.tolist()], codes)
+
+    @classmethod
+    def coded(cls, name: str, texts: Sequence[str], codes: np.ndarray) -> "Column":
+        """Row i holds `texts[codes[i]]`, or is empty if its code is -1."""
+        return cls(name, pa.chunked_array([[*texts, ""]], pa.string()).take(np.where(codes < 0, len(texts), codes)))
 
     @classmethod
     def stacked(cls, name: str, columns: Sequence["Column"]) -> "Column":

@@ -3,27 +3,28 @@
 import re
 import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from bayes_pips.io.available import Available, read_available
+from bayes_pips.io.bins import Bins
+from bayes_pips.io.counts import count_hint
 from bayes_pips.io.labels import Start, listing, lookalikes, start_weights
+from bayes_pips.io.long import log_schema
+from bayes_pips.io.lookup import Lookup
 from bayes_pips.io.missing import Guess
+from bayes_pips.io.ordering import UNKNOWN, counting_up
 from bayes_pips.io.receipts import Content
 from bayes_pips.io.sources import Source
-from bayes_pips.io.steps import UNKNOWN, EarlyEnd, Steps, log_schema, read_steps
-from bayes_pips.io.wide import is_wide
+from bayes_pips.io.steps import EarlyEnd, Steps, read_steps
+from bayes_pips.io.variables import END, FEWEST_UNIQUE, NEARLY_ALL, measurement_advice
 from bayes_pips.mdp.logged import LoggedSteps, LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, require_within, start_distribution
 from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, dense_if_small
 from bayes_pips.memory import require_memory
 
-# The state that stands for an episode's end, where the log does not say in which state it ended.
-END = "(end)"
-# Labels are no categories if this many, and this share of them, occur in one episode alone.
-_FEWEST_UNIQUE, _NEARLY_ALL = 20, 0.8
 _FRACTION = re.compile(r"\d\.\d*[1-9]|^[+−-]?\d+,\d{2,}$")
 
 
@@ -38,6 +39,8 @@ def read_episodes(
     reward_range: tuple[float, float] | None = None,
     columns: Mapping[str, Any] | None = None,
     ignore: Collection[str] = (),
+    bins: Bins | None = None,
+    available: Available | None = None,
     early_end: EarlyEnd = None,
     missing: Collection[str] | None = None,
     autoreset: bool | None = None,
@@ -47,16 +50,22 @@ def read_episodes(
     """Read a log with one row for each step: episode, step, state, action, reward, next_state, terminated, truncated.
 
     Args:
-        path_or_frame: A CSV, TSV or Parquet file, a data frame, a dict of columns or a list of dicts.
+        path_or_frame: A CSV, TSV, Parquet or .npz file, a data frame, a dict of columns or a list of dicts.
         horizon: The number of stages. By default the length of the longest episode.
         initial: A state's label, a mapping from labels to probabilities, or a vector of probabilities.
             By default the frequencies with which the logged episodes start.
         states, actions: All the labels in order, or their number if they are 0, 1, .... By default those logged.
         reward_bounds: Bounds on every single reward. A row outside them is refused.
         reward_range: Bounds on the mean rewards, for the prior. By default `reward_bounds`.
-        columns: The table's names for roles that are not recognised, such as `{"reward": "payoff"}`. For a table
-            with one row for each subject, a list for each role, such as `{"action": ["first", "second"], ...}`.
+        columns: The table's names for roles that are not recognised, such as `{"reward": "payoff"}`. A state may be
+            several columns, as in `{"state": ("age", "severity")}`, and `{"count": "n"}` names a column that counts
+            identical rows. For a table with one row for each subject, a list for each role, such as
+            `{"action": ["first", "second"], ...}`.
         ignore: Columns to leave out.
+        bins: For columns of the state or the action, cut points such as `{"age": [40, 65]}`, or a number of quantile
+            bins such as `{"age": 4}`.
+        available: The actions on offer: a mapping from states to their actions, a table of `[stage,] state, action`,
+            a boolean array, or "logged" for those that the log shows in each state. States left out offer all.
         early_end: Where no column marks termination, whether short episodes were "terminated" or "truncated".
         missing: The texts that stand for an empty cell, such as `["NA"]`. By default those that can be nothing else.
         autoreset: Whether the row after each episode's end is a vector environment's reset. By default the log shows.
@@ -64,16 +73,17 @@ def read_episodes(
         encoding: A text file's encoding.
     """
     layout: dict[str, Any] = {"columns": columns, "ignore": ignore, "early_end": early_end, "missing": missing}
-    layout |= {"autoreset": autoreset, "decimal": decimal, "encoding": encoding}
+    layout |= {"bins": bins, "autoreset": autoreset, "decimal": decimal, "encoding": encoding}
     steps = read_steps(path_or_frame, horizon=horizon, states=states, actions=actions, **layout)
     for kind in (kind for kind, given in (("states", states), ("actions", actions)) if given is None):
         _check_for_measurements(steps, kind)
-        if pair := lookalikes(getattr(steps.labels, kind)):
+        parts = (variable.labels for stage in getattr(steps.coding, kind) for variable in stage if not variable.edges)
+        if pair := next(filter(None, map(lookalikes, (*parts, getattr(steps.labels, kind)))), None):
             steps.notes.append(Guess(f"The {kind} {pair[0]!r} and {pair[1]!r} are kept apart, though they look alike."))
-    statistics = count_steps(steps, initial, reward_bounds, reward_range)
-    if columns and is_wide(columns) and actions is None:
-        statistics = _with_actions_by_stage(statistics)
-    log_schema().warn_unused(steps.unused)
+    statistics = count_steps(
+        steps, initial, reward_bounds, reward_range, available, steps.coding.wide and actions is None
+    )
+    log_schema().warn_unused(steps.unused, count_hint(steps.unused))
     for note in statistics.notes:
         if isinstance(note, Guess):
             warnings.warn(note, stacklevel=2)
@@ -83,18 +93,19 @@ def read_episodes(
 def _check_for_measurements(steps: Steps, kind: str) -> None:
     """Refuses fractions. Other labels may be those of a large task that the log has barely begun to cover."""
     labels, column = getattr(steps.labels, kind), steps.state if kind == "states" else steps.action
-    if len(labels) < _FEWEST_UNIQUE:
+    if len(labels) < FEWEST_UNIQUE:
         return
     first, last = np.full(len(labels), steps.episode[-1] + 1), np.full(len(labels), -1)
     np.minimum.at(first, column, steps.episode)
-    np.maximum.at(last, column, steps.episode)
+    np.maximum.at(last, column, steps.episode if steps.counts is None else steps.episode + (steps.counts > 1))
     unique = [labels[index] for index in np.flatnonzero(first == last)]
-    if len(unique) < max(_FEWEST_UNIQUE, _NEARLY_ALL * np.count_nonzero(last >= 0)):
+    if len(unique) < max(FEWEST_UNIQUE, NEARLY_ALL * np.count_nonzero(last >= 0)):
         return
+    variables = {variable for stage in getattr(steps.coding, kind) for variable in stage if not variable.edges}
+    names = [variable.name for variable in sorted(variables, key=lambda each: (-len(each.labels), each.name))]
     message = (
         f"{len(unique):,} of the {np.count_nonzero(last >= 0):,} {kind}, such as {listing(unique, 3)}, occur in one "
-        "episode alone, so the log cannot compare the actions. If they are measurements, put them into bins, as "
-        f"pandas.cut does. If they are categories, list them in {kind}=."
+        f"episode alone, so the log cannot compare the actions. {measurement_advice(kind, names)}"
     )
     if 2 * sum(isinstance(label, float) or bool(_FRACTION.search(str(label))) for label in unique) > len(unique):
         raise ValueError(message)
@@ -102,7 +113,12 @@ def _check_for_measurements(steps: Steps, kind: str) -> None:
 
 
 def count_steps(
-    steps: Steps, initial: Start | None, bounds: tuple[float, float] | None, reward_range: tuple[float, float] | None
+    steps: Steps,
+    initial: Start | None,
+    bounds: tuple[float, float] | None,
+    reward_range: tuple[float, float] | None,
+    available: Available | None = None,
+    actions_by_stage: bool = False,
 ) -> LogStatistics:
     """The statistics of validated steps, with the start and the termination that they show."""
     labels, notes = steps.labels, list(steps.notes)
@@ -112,12 +128,11 @@ def count_steps(
     require_memory(
         40.0 * steps.horizon * len(labels.states) * len(labels.actions),
         f"A log with {len(labels.states):,} states, {len(labels.actions):,} actions and {steps.horizon:,} stages",
-        "States and actions must be categories, so put measurements into bins.",
+        "States and actions must be categories, so put measurements into bins with bins=.",
     )
-    stage = _dealt(steps) if steps.stationary else steps.stage
-    ones, zeros = (np.broadcast_to(value, len(stage)) for value in (1.0, 0.0))
-    data = Transitions(stage, steps.state, steps.action, steps.next_state, steps.terminated, ones, steps.reward, zeros)
-    data = data.merged() if steps.stationary else _without_time_limit(data.merged())
+    cells, zeros = (steps.stage, steps.state, steps.action, steps.next_state), np.broadcast_to(0.0, len(steps.state))
+    data = Transitions(*cells, steps.terminated, steps.weights, steps.reward, zeros)
+    data = _dealt(data, steps.horizon).merged() if steps.stationary else _without_time_limit(data.merged())
     terminated, next_state = _ends_as_in(data, steps), steps.next_state
     if (lost := data.terminated & (data.next_state == UNKNOWN)).any():
         labels = Labels(tuple(dict.fromkeys([*labels.states, END])), labels.actions)
@@ -127,12 +142,13 @@ def count_steps(
     starts = _starts(steps, states, notes if initial is None else [])
     problem = Problem(
         starts / starts.sum() if initial is None else start_distribution(start_weights(initial, labels.states), labels),
-        np.broadcast_to(True, (steps.horizon, states, len(labels.actions))),
+        _on_offer(steps, data, labels, available, actions_by_stage),
         _continuation(data, states, len(labels.actions)),
         (0.0, 1.0) if reward_range is None else checked_range(reward_range),
         None,
         labels,
     )
+    rows = [part.astype(np.int32, copy=False) for part in (steps.episode, steps.stage, steps.state, steps.action)]
     low, high = steps.reward.min(), steps.reward.max()
     return LogStatistics(
         problem,
@@ -142,29 +158,51 @@ def count_steps(
         range_declared=reward_range is not None,
         starts=starts if initial is None else None,
         stationary=steps.stationary,
-        episodes=None if steps.stationary else len(steps.episode_names or ()) or int(starts.sum()),
+        episodes=None if steps.stationary else steps.episodes if steps.episode_names else int(starts.sum()),
         notes=tuple(notes),
         reward_bounds=bounds,
         receipts=Content.of(steps).receipts,
-        steps=LoggedSteps(
-            *(part.astype(np.int32, copy=False) for part in steps[:4]), steps.reward, next_state, terminated, ones
-        ),
+        steps=LoggedSteps._make([*rows, steps.reward, next_state, terminated, steps.weights]),
+        coding=steps.coding,
     )
 
 
-def _with_actions_by_stage(statistics: LogStatistics) -> LogStatistics:
-    """Each action column of a wide log has its own options."""
-    logged = statistics.visits.sum(1, keepdims=True) > 0
-    available = np.broadcast_to(logged | ~logged.any(-1, keepdims=True), statistics.visits.shape)
-    return statistics.on(replace(statistics.problem, available=available))
+def _on_offer(
+    steps: Steps, data: Transitions, labels: Labels, available: Available | None, by_stage: bool
+) -> np.ndarray:
+    """`Problem.available`. With `by_stage`, each stage has its own options, as the action columns of a wide log do."""
+    offered = np.broadcast_to(True, (steps.horizon, len(labels.states), len(labels.actions)))
+    if by_stage:
+        logged = np.zeros_like(offered[:, :1])
+        logged[data.stage, 0, data.action] = True
+        offered = np.broadcast_to(logged | ~logged.any(-1, keepdims=True), offered.shape)
+    if available is None:
+        return offered
+    offered = read_available(available, Lookup(labels, steps.horizon, steps.coding), data, offered)
+    if steps.stationary and (offered != offered[0]).any():
+        raise ValueError("This log has no stages, so available cannot differ between them.")
+    if (faulty := np.flatnonzero(~offered[steps.stage, steps.state, steps.action])).size:
+        first = faulty[steps.row[faulty].argmin()]
+        stage = None if steps.stationary else steps.stage[first]
+        cell = labels.cell(stage, steps.state[first], steps.action[first])
+        raise ValueError(f"Row {steps.row[first]} has {cell}, which available does not offer.")
+    return offered
 
 
-def _dealt(steps: Steps) -> np.ndarray:
+def _dealt(data: Transitions, horizon: int) -> Transitions:
     """Stages for steps that have none, dealt in turn. Pooling them restores the totals, and none looks unvisited."""
-    stage = np.empty(len(steps.state), int)
-    order = np.lexsort((steps.reward, steps.terminated, steps.next_state, steps.action, steps.state))
-    stage[order] = np.arange(len(stage)) % steps.horizon
-    return stage
+    order = np.lexsort((data.reward, data.terminated, data.next_state, data.action, data.state))
+    counts = data.count[order].astype(np.int64)
+    if counts.max() == 1:
+        stage = np.empty(len(order), int)
+        stage[order] = np.arange(len(order)) % horizon
+        return data._replace(stage=stage)
+    # A row that stands for several is shared among the stages that they would be dealt to.
+    reached = np.minimum(counts, horizon)
+    require_memory(150.0 * reached.sum(), f"Dealing these counts over {horizon:,} stages", "Shorten the horizon.")
+    row, turn = np.repeat(np.arange(len(order)), reached), counting_up(reached)
+    stage, share = ((counts.cumsum() - counts)[row] + turn) % horizon, (counts[row] - turn - 1) // horizon + 1
+    return data.select(order[row])._replace(stage=stage, count=share.astype(float))
 
 
 def _without_time_limit(data: Transitions) -> Transitions:
@@ -200,11 +238,11 @@ def _ends_as_in(data: Transitions, steps: Steps) -> np.ndarray:
 def _starts(steps: Steps, states: int, notes: list[str]) -> np.ndarray:
     """How many episodes start in each state."""
     if not steps.stationary or steps.horizon == 1:
-        return np.bincount(steps.state[steps.stage == 0], minlength=states).astype(float)
+        return np.bincount(steps.state[steps.stage == 0], steps.weights[steps.stage == 0], states)
     # In whole episodes, a state is left as often as it is entered or started in, whatever the order of the rows.
-    departures = np.bincount(steps.state, minlength=states)
-    entered = steps.next_state[~steps.terminated & ~steps.truncated & (steps.next_state != UNKNOWN)]
-    surplus = departures - np.bincount(entered, minlength=states)
+    departures = np.bincount(steps.state, steps.weights, states)
+    goes_on = ~steps.terminated & ~steps.truncated & (steps.next_state != UNKNOWN)
+    surplus = departures - np.bincount(steps.next_state[goes_on], steps.weights[goes_on], states)
     starts = np.maximum(surplus, 0) if surplus.max() > 0 else departures
     if surplus.min() < 0 or surplus.max() <= 0:
         likeliest = [steps.labels.states[state] for state in np.argsort(-starts, kind="stable") if starts[state]]
@@ -213,7 +251,7 @@ def _starts(steps: Steps, states: int, notes: list[str]) -> np.ndarray:
             "which the value depends on. If that is wrong, pass initial=."
         )
         notes.append(note)
-    return starts.astype(float)
+    return starts
 
 
 def _continuation(data: Transitions, states: int, actions: int) -> Table | None:

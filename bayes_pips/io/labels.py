@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,20 @@ def _lookups(spellings: tuple[str, ...]) -> tuple[dict[str, int], dict[Hashable,
             f"Two of the labels {listing(spellings)} are spelled alike, so a table cannot tell them apart."
         )
     return exact, {} if are_codes(list(exact)) else {parse_label(spelling): index for spelling, index in exact.items()}
+
+
+def label_finder(labels: Sequence[Hashable]) -> Callable[[Any], int]:
+    """A function that gives the index of a label or of its text, or -1."""
+    position, spellings = {label: index for index, label in enumerate(labels)}, tuple(map(str, labels))
+    by_text = cache(lambda: _lookups(spellings))
+
+    def find(label: Any) -> int:
+        if label in position:
+            return position[label]
+        (exact, parsed), text = by_text(), str(label).strip()
+        return exact[text] if text in exact else parsed.get(parse_label(text), -1)
+
+    return lambda label: find(label) if pd.api.types.is_hashable(label) else -1
 
 
 def lookalikes(labels: Sequence[Hashable]) -> list[Hashable]:

@@ -35,16 +35,20 @@ def blank(table: Table, role: str, texts: Collection[str], where: np.ndarray | b
         table.columns[role] = table.columns[role].blanked(rows)
 
 
-def blank_in_log(table: Table, terminated: np.ndarray, states: bool) -> list[str]:
-    """Empty the markers in rows without a step, and with `states` among the next states. Says what was guessed."""
+def blank_next_states(table: Table, state: str, following: str, terminated: np.ndarray) -> list[str]:
+    """Empty the markers among the next states. A real state of that name would be acted in, or be terminal."""
     notes: list[str] = []
+    for text in suspects(table.columns[following], MARKERS | {"none"}):
+        entered = table.counts[table.columns[following].holds([text]) & ~terminated].sum()
+        if text not in table.columns[state].texts and entered >= 5:
+            blank(table, following, [text])
+            notes.append(taken_as_missing("next state", text, "states"))
+    return notes
+
+
+def blank_closing_rows(table: Table) -> None:
+    """Empty the markers in rows without a step."""
     columns = table.columns
-    if states and "next_state" in table:
-        # A real state of that name would be acted in, or be terminal.
-        for text in suspects(columns["next_state"], MARKERS | {"none"}):
-            if text not in columns["state"].texts and (columns["next_state"].holds([text]) & ~terminated).sum() >= 5:
-                blank(table, "next_state", [text])
-                notes.append(taken_as_missing("next state", text, "states"))
     marked = suspects(columns["action"], MARKERS | WORDS)
     if (idle := columns["action"].holds(marked) | columns["action"].empty).any():
         # No reward is a marker, so such a row holds only the state in which its episode ended.
@@ -53,7 +57,6 @@ def blank_in_log(table: Table, terminated: np.ndarray, states: bool) -> list[str
         idle[idle] = rewards.holds(markers) | rewards.empty
         blank(table, "action", marked, idle)
         blank(table, "reward", markers, idle)
-    return notes
 
 
 def doubt_actions(rows: Ordered, closing: np.ndarray) -> list[str]:

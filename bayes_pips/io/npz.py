@@ -12,19 +12,19 @@ from bayes_pips.io.columns import Schema
 from bayes_pips.memory import require_memory
 
 
-def read_arrays(path: Path, schema: Schema) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The arrays that fill the schema's roles, and the names of the others, which are never decompressed."""
+def read_arrays(path: Path, schema: Schema, by_name: bool = False) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The arrays that fill the schema's roles, by role or `by_name`, and the names of the others, which stay packed."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.namelist()
             names = [member.removesuffix(".npy") for member in members]
             wanted = {role: members[position] for role, position in schema.match(names).items()}
             size = sum(_loaded_size(archive, member) for member in wanted.values())
-            require_memory(3.0 * size, f"Reading {path.name}", "List the transitions in a table instead.")
+            require_memory(3.0 * size, f"Reading {path.name}", "Use a table instead.")
             arrays = {}
             for role, member in wanted.items():
                 with archive.open(member) as file:
-                    arrays[role] = npy.read_array(file, allow_pickle=False)
+                    arrays[member.removesuffix(".npy") if by_name else role] = npy.read_array(file, allow_pickle=False)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path.name} is not an intact .npz file ({error}). Use numpy.savez.") from error
     return arrays, [names[position] for position in schema.unused(names)]

@@ -30,25 +30,27 @@ class Ordered(NamedTuple):
 
 
 def places(
-    table: Table, state: np.ndarray, next_state: np.ndarray, ended: np.ndarray, horizon: int | None
+    table: Table, stage: np.ndarray, state: np.ndarray, next_state: np.ndarray, ended: np.ndarray, horizon: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's episode and stage."""
-    stage = _stages(table) if "step" in table else np.zeros(len(state), np.int64)
+    """Each row's episode and stage. `stage` is 0 throughout if the table has no step column."""
+    counts = table.counts
     if "episode" in table:
         table.refuse("episode", table.columns["episode"].empty, "Every row needs an episode.")
         episode = table.columns["episode"].codes.astype(np.int64)
         if "step" not in table:
             lengths = np.bincount(episode)
-            stage[np.argsort(episode, kind="stable")] = np.arange(len(state)) - np.repeat(
-                lengths.cumsum() - lengths, lengths
-            )
-        elif 2 * np.count_nonzero(stage == 0) < episode.max() + 1 + (episode.max() > 0):
+            stage[np.argsort(episode, kind="stable")] = counting_up(lengths)
+            return episode, stage
+        sizes = np.ones(episode.max() + 1)
+        if "count" in table:
+            sizes[episode] = counts
+        if 2 * counts[stage == 0].sum() < sizes.sum() + (episode.max() > 0):
             late = ~np.isin(episode, episode[stage == 0])
             fault = "Half of the episodes or more lack a first step. Count each episode's steps from 0 or 1."
             table.refuse("step", late, fault)
         return episode, stage
     if "step" in table:
-        joins = (stage[1:] == stage[:-1] + 1) & ~ended[:-1] & ((next_state[:-1] == state[1:]) | (next_state[:-1] < 0))
+        joins = (stage[1:] == stage[:-1] + 1) & ~ended[:-1] & _chained(table, state, next_state)
         if stage[0] == 0 and (joins | (stage[1:] == 0)).all():
             return np.cumsum(stage == 0) - 1, stage
     if "next_state" not in table and horizon != 1:
@@ -59,15 +61,42 @@ def places(
     return np.arange(len(state)), stage
 
 
-def _stages(table: Table) -> np.ndarray:
-    step = table.whole_numbers("step")
-    first, fault = step.min(), "Steps must count up from 0 or 1, without gaps."
-    if first not in (0, 1):
-        table.refuse("step", step == first, fault)
-    present = np.bincount(np.minimum(step - first, len(step)))
-    if not present.all():
-        table.refuse("step", step == step[step - first > present.argmin()].min(), fault)
-    return step - first
+def split_at_flags(
+    table: Table, state: np.ndarray, next_state: np.ndarray, ended: np.ndarray, stationary_horizon: int | None
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Each row's episode and stage, if the rows are in order and flags mark the episodes' ends.
+
+    With a `stationary_horizon`, rows that have next states may be loose transitions too. They are episodes only if
+    they show that they chain, and fit in that horizon.
+    """
+    if not ended.any():
+        return None
+    inner, stated = ~ended[:-1], next_state[:-1] != UNKNOWN
+    loose = stationary_horizon is not None and (ended.all() or bool(stated[inner].any()))
+    if (broken := inner & ~_chained(table, state, next_state)).any():
+        if not loose:
+            role = "next_state" if (broken & stated).any() else "count"
+            fault = (
+                "The next row does not go on from it, and no flag ends the episode. Add an episode column. Or are "
+                "these transitions in any order, each with its next state? Pass horizon=."
+            )
+            table.refuse(role, np.append(broken, False), fault)
+        return None
+    episode = np.append(0, np.cumsum(ended[:-1]))
+    lengths = np.bincount(episode)
+    if loose and (ended.all() or lengths.max() > stationary_horizon or state.min() == state.max()):
+        return None
+    return episode, counting_up(lengths)
+
+
+def counting_up(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, ... up to each length in turn."""
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+
+
+def _chained(table: Table, state: np.ndarray, next_state: np.ndarray) -> np.ndarray:
+    """Whether each row but the last may be followed by the next one."""
+    return ((next_state[:-1] == state[1:]) | (next_state[:-1] == UNKNOWN)) & (table.counts[:-1] == table.counts[1:])
 
 
 def order_of(table: Table, episode: np.ndarray, stage: np.ndarray) -> Any:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import gammaln
 
 from bayes_pips.io.labels import parse_label
 from bayes_pips.io.steps import Steps
@@ -42,7 +43,10 @@ class Receipts:
 
 
 class Content(NamedTuple):
-    """A table's steps as (stage, state, action, reward, next state), with each episode's last row and name."""
+    """A table's steps as (stage, state, action, reward, next state), with each episode's last row and name.
+
+    Rows that stand for several have their count in a sixth column.
+    """
 
     rows: np.ndarray
     ends: np.ndarray
@@ -52,13 +56,15 @@ class Content(NamedTuple):
     def of(cls, steps: Steps) -> "Content":
         # Single precision lets a reward survive a trip through a text file.
         columns = [steps.stage, steps.state, steps.action, steps.reward + 0.0, steps.next_state]
+        if steps.counts is not None and steps.counts.max() > 1:
+            columns.append(steps.counts)
         rows = np.stack(columns, 1, dtype=np.float32)
         return cls(rows, np.bincount(steps.episode).cumsum(), steps.episode_names)
 
     def _named(self, asked: int) -> dict[int, tuple[str, Receipt]]:
         if self.names is None:
             return {}
-        rows, ends = np.ascontiguousarray(self.rows[:, :4]), self.ends.tolist()
+        rows, ends = np.ascontiguousarray(np.delete(self.rows, 4, 1)), self.ends.tolist()
         return {
             digest(str(parse_label(name)).encode()): (name, Receipt(digest(rows[start:end]), asked))
             for name, start, end in zip(self.names, [0, *ends], ends, strict=False)
@@ -107,5 +113,9 @@ class Content(NamedTuple):
 def _log_chance(rows: np.ndarray) -> float:
     """That the same cells give the same outcomes again, at the rows' own frequencies. It is 0 if nothing is random."""
     table = pd.DataFrame(rows)
+    if rows.shape[1] > 5:
+        # Counts keep no order, so their chance is the multinomial's.
+        outcomes, cells = (table.astype(float).groupby(list(range(columns)))[5].sum() for columns in (5, 3))
+        return float(sum(sign * (n * np.log(n) - gammaln(n + 1)).sum() for sign, n in ((1, outcomes), (-1, cells))))
     alike, in_cell = (table.groupby(list(range(columns)))[0].transform("size") for columns in (5, 3))
     return float(np.log(alike / in_cell).sum())

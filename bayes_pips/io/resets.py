@@ -27,7 +27,7 @@ def without_resets(
     if autoreset is False or not ended.any() or ended.all() or ("next_state" not in table and not autoreset):
         return table, []
     roles = [role for role in ("state", "next_state") if role in table]
-    (state, *stated), _ = table.labels(*roles, optional="next_state")
+    (state, *stated), _ = table.labels(*roles, optional=["next_state"])
     next_state = stated[0] if stated else np.roll(state, -1)
     environments = _environments(table, state, next_state, ended)
     if environments is None:

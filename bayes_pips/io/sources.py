@@ -1,4 +1,4 @@
-"""Named columns from delimited text, Parquet, data frames and plain Python."""
+"""Named columns from delimited text, Parquet, NumPy archives, data frames and plain Python."""
 
 import codecs
 import csv
@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +20,7 @@ import pyarrow.parquet
 from bayes_pips.io.cells import Column
 from bayes_pips.io.columns import Schema
 from bayes_pips.io.labels import parse_label
+from bayes_pips.io.npz import read_arrays
 from bayes_pips.memory import require_memory
 
 Source: TypeAlias = str | PathLike[str] | pd.DataFrame | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -34,23 +36,30 @@ _CONTROL_BYTES = re.compile(rb"[\x01-\x08\x0e-\x19]")
 
 
 class Sheet(NamedTuple):
-    """Every column, the number that a spreadsheet would give the first row, and the delimiter."""
+    """Every column, the number that a spreadsheet would give the first row, and the delimiter.
+
+    An array with several columns has its first among the `columns`, and all of them in `arrays`, under its name.
+    """
 
     columns: list[Column]
     first_row: int = 1
     delimiter: str = ","
+    arrays: Mapping[str, list[Column]] = {}
 
 
 def read_sheet(source: Source, schema: Schema, encoding: str) -> Sheet:
     if isinstance(source, str | PathLike):
         path = Path(source)
-        if not (path.suffix.lower() in (".parquet", ".pq") or _begins_as_parquet(path)):
+        if path.suffix.lower() == ".npz":
+            source = _read_archive(path, schema)
+        elif path.suffix.lower() in (".parquet", ".pq") or _begins_as_parquet(path):
+            source = _read_parquet(path)
+        else:
             try:
                 return _read_text(path, schema, encoding)
             except ValueError:
                 _refuse_other_formats(path, encoding)
                 raise
-        source = _read_parquet(path)
     elif hasattr(source, "__arrow_c_stream__") and not isinstance(source, pd.DataFrame | pd.Series):
         source = pa.table(source).to_pandas(integer_object_nulls=True)
     elif isinstance(source, Sequence) and all(isinstance(record, Mapping) for record in source):
@@ -68,11 +77,25 @@ def read_sheet(source: Source, schema: Schema, encoding: str) -> Sheet:
         )
     elif len(lengths := set(map(_length, source.values()))) > 1 or None in lengths:
         raise ValueError("The columns of a table must be lists or arrays, all of one length.")
-    return Sheet([Column.of(str(name), cells) for name, cells in source.items()])
+    columns, arrays = [], {}
+    for name, cells in source.items():
+        if getattr(cells, "ndim", 1) == 2 and cells.shape[1]:
+            cells, *others = parts = np.asarray(cells).T
+            if others:
+                arrays[str(name)] = [Column.of(f"{name}[{position}]", part) for position, part in enumerate(parts)]
+        columns.append(Column.of(str(name), cells))
+    return Sheet(columns, arrays=arrays)
 
 
 def _length(cells: Any) -> int | None:
-    return len(cells) if hasattr(cells, "__len__") and not isinstance(cells, str | Mapping) else None
+    sized = hasattr(cells, "__len__") and getattr(cells, "ndim", 1) > 0
+    return len(cells) if sized and not isinstance(cells, str | Mapping) else None
+
+
+def _read_archive(path: Path, schema: Schema) -> dict[str, np.ndarray]:
+    """The arrays without a role may have any shape, so zeros stand in for them."""
+    arrays, unused = read_arrays(path, schema, by_name=True)
+    return arrays | dict.fromkeys(unused, np.zeros(_length(next(iter(arrays.values()))) or 0, bool))
 
 
 def _begins_as_parquet(path: Path) -> bool:

@@ -1,38 +1,29 @@
 """A log of episodes as validated arrays, with one entry for each step."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from bayes_pips.checks import whole_number
-from bayes_pips.io.columns import Schema
-from bayes_pips.io.missing import Guess, blank, blank_in_log, doubt_actions
-from bayes_pips.io.ordering import UNKNOWN, Ordered, linked, order_of, places
+from bayes_pips.io.bins import Bins
+from bayes_pips.io.counts import doubt_totals
+from bayes_pips.io.labels import listing
+from bayes_pips.io.long import read_ends, read_long
+from bayes_pips.io.missing import Guess, blank_closing_rows, doubt_actions
+from bayes_pips.io.ordering import UNKNOWN, Ordered, linked, order_of, places, split_at_flags
 from bayes_pips.io.resets import without_resets
+from bayes_pips.io.schedules import read_stages
 from bayes_pips.io.sources import Source
-from bayes_pips.io.tables import Table, read_table
+from bayes_pips.io.tables import Table
+from bayes_pips.io.variables import read_labels
 from bayes_pips.io.wide import is_wide, read_wide
+from bayes_pips.mdp.logged import Coding
 from bayes_pips.mdp.problem import Labels
 
 EarlyEnd = Literal["terminated", "truncated"] | None
-
-_REQUIRED = {
-    "state": "s obs observation observations states current_state from_state idstatefrom",
-    "action": "a act actions idaction",
-    "reward": "r rew rewards",
-}
-_OPTIONAL = {
-    "episode": "ep episodes episode_id eps_id ep_id episode_index episode_number trajectory trajectory_id traj traj_id",
-    "step": "t h stage steps timestep step_id step_index step_number",
-    "next_state": "s' sp s_next next_s state' state_next new_state next_states to_state idstateto "
-    "next_obs obs_next new_obs next_observation next_observations",
-    "terminated": "terminal terminals terminateds termination terminations is_terminal is_terminated",
-    "truncated": "truncateds truncation truncations is_truncated timeout timeouts",
-    "done": "dones is_done",
-}
 
 
 class Steps(NamedTuple):
@@ -41,6 +32,7 @@ class Steps(NamedTuple):
     `episode` numbers the episodes from 0, and `episode_names` holds their texts if the table names them. A row that
     cannot be tied to others is an episode of its own. `next_state` is `UNKNOWN` where the table does not show it.
     `row` is the table's row number. A `stationary` log has no stages, so all are 0. `notes` say what was inferred.
+    `counts` says how many identical episodes each step's stands for, and is None if the table has no such column.
     """
 
     episode: np.ndarray
@@ -58,6 +50,18 @@ class Steps(NamedTuple):
     episode_names: list[str] | None
     unused: list[str]
     notes: list[str]
+    counts: np.ndarray | None = None
+    coding: Coding = Coding()
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.broadcast_to(1.0, len(self.state)) if self.counts is None else self.counts
+
+    @property
+    def episodes(self) -> int:
+        if self.counts is None:
+            return int(self.episode[-1]) + 1
+        return int(self.counts[np.diff(self.episode, prepend=-1) > 0].sum())
 
 
 def read_steps(
@@ -68,46 +72,51 @@ def read_steps(
     actions: int | Sequence[Hashable] | None = None,
     columns: Mapping[str, Any] | None = None,
     ignore: Collection[str] = (),
+    bins: Bins | None = None,
     early_end: EarlyEnd = None,
     missing: Collection[str] | None = None,
     autoreset: bool | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
+    known: Coding | None = None,
 ) -> Steps:
-    """Validate a log, against the `horizon`, `states` and `actions` if given. The keywords are `read_episodes`'s."""
+    """Validate a log, against the `horizon`, `states` and `actions` if given. The keywords are `read_episodes`'s.
+
+    A study passes the coding that is `known` to it, so that all its tables get the same bins and stages.
+    """
     if early_end not in (None, "terminated", "truncated"):
         raise ValueError(f"early_end must be 'terminated' or 'truncated', not {early_end!r}.")
     horizon = None if horizon is None else whole_number("horizon", horizon)
     ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    missing = [missing] if isinstance(missing, str) else missing if missing is None else list(map(str, missing))
-    given_states, given_actions, notes = _given("states", states), _given("actions", actions), list[str]()
-    if is_wide(columns := columns or {}):
-        table, notes = read_wide(source, columns, ignore, missing, given_actions, decimal=decimal, encoding=encoding)
+    missing = (missing,) if isinstance(missing, str) else missing if missing is None else tuple(map(str, missing))
+    given_states, given_actions = _given("states", states), _given("actions", actions)
+    columns, text = (
+        {role: _as_tuples(names) for role, names in (columns or {}).items()},
+        {"decimal": decimal, "encoding": encoding},
+    )
+    if is_wide(columns):
+        table, coding, notes = read_wide(source, columns, ignore, missing, bins, given_actions, known, **text)
         horizon = horizon or len(columns["action"])
-        if isinstance(columns["reward"], str):
+        if isinstance(columns.get("reward", ""), str):
             # A subject with a final outcome has finished, after however few stages.
             early_end = early_end or "terminated"
     else:
-        table = read_table(source, log_schema(tuple(columns.items()), ignore), decimal=decimal, encoding=encoding)
-        for role in table.columns.keys() & {"state", "action", "reward", "next_state"}:
-            blank(table, role, missing or ())
+        listed = [kind for kind, given in (("states", states), ("actions", actions)) if given is not None]
+        table, coding, notes = read_long(source, columns, ignore, missing, bins, listed, known, **text)
+    coding = replace(coding, columns=tuple(columns.items()), ignore=ignore, missing=missing)
     unused = [column.name for column in table.unused]
-    terminated, truncated = _ends(table)
+    terminated, truncated = read_ends(table)
     if missing is None:
-        notes += blank_in_log(table, terminated, states is None)
+        blank_closing_rows(table)
     table, left_out = without_resets(table, terminated, terminated | truncated, autoreset)
     if left_out:
-        (terminated, truncated), notes = _ends(table), notes + left_out
+        (terminated, truncated), notes = read_ends(table), notes + left_out
     roles = ("state", "next_state") if "next_state" in table else ("state",)
-    (state, *stated), state_labels = table.labels(*roles, among=given_states, optional="next_state")
+    (state, *stated), state_labels = read_labels(table, roles, given_states, coding.states)
     next_state = stated[0] if stated else np.full(len(state), UNKNOWN, np.int32)
-    stationary = "episode" not in table and "step" not in table
-    if stationary and horizon is None:
-        raise ValueError(
-            "The table has no episode or step column, so its rows are taken as transitions of a stationary model. "
-            "Pass horizon=, or name those columns with columns={'episode': ..., 'step': ...}."
-        )
-    episode, stage = places(table, state, next_state, terminated | truncated, horizon)
+    episode, stage, stationary, times = _places(table, state, next_state, terminated | truncated, horizon, known, notes)
+    if times and not coding.wide:
+        coding = replace(coding, step_name=table.columns["step"].name, step_values=times)
     order = order_of(table, episode, stage)
     rows = Ordered(table, order)
     episode, stage, state, next_state, terminated, truncated = (
@@ -127,31 +136,80 @@ def read_steps(
         )
         rows = rows.without(closing)
     table, order = rows
-    (action,), action_labels = table.labels("action", among=given_actions)
+    (action,), action_labels = read_labels(table, ("action",), given_actions, coding.actions)
     (reward,) = table.numbers("reward")
+    counts = table.counts[order]
+    if "count" in table:
+        notes += doubt_totals(table, reward)
+    if coding.has_times:
+        notes += _notes_on_times(coding, counts[np.roll(~goes_on, 1) & (stage > 0) & ("episode" in table)].sum())
     if missing is None and actions is None:
         notes += doubt_actions(rows, ~goes_on & (stage > 0))
 
     logged = int(stage.max()) + 1
     if horizon is not None and logged > horizon:
         fault = f"That is step {horizon + 1} of its episode, and the horizon is {horizon}."
-        rows.refuse("step" if "step" in table else "episode", stage == stage[stage >= horizon].min(), fault)
+        role = next(role for role in ("step", "episode", "state") if role in table)
+        rows.refuse(role, stage == stage[stage >= horizon].min(), fault)
     if horizon is None:
         notes.append(f"The horizon, {logged}, is the length of the longest episode.")
     if "terminated" not in table and "done" not in table and (horizon or logged) > 1:
         whole = "episode" in table or bool(goes_on.any())
         early = ~goes_on & ~truncated & (stationary | (stage < ((early_end and horizon) or logged) - 1))
-        terminated = _inferred_ends(early, ~goes_on, state, next_state, early_end, whole, notes)
+        terminated = _inferred_ends(early, ~goes_on, state, next_state, counts, early_end, whole, notes)
     names = table.columns["episode"].texts if "episode" in table else None
     return Steps(
         *(episode, stage, state, action[order], reward[order], next_state, terminated, truncated, table.rows[order]),
         *(Labels(state_labels, action_labels), horizon or logged, stationary, names, unused, notes),
+        counts if "count" in table else None,
+        coding,
     )
 
 
-@lru_cache(16)
-def log_schema(columns: tuple[tuple[str, str], ...] = (), ignore: tuple[str, ...] = ()) -> Schema:
-    return Schema(_REQUIRED, _OPTIONAL, dict(columns), ignore)
+def _as_tuples(names: Any) -> Any:
+    return (
+        tuple(map(_as_tuples, names)) if isinstance(names, Collection) and not isinstance(names, str | Set) else names
+    )
+
+
+def _places(
+    table: Table,
+    state: np.ndarray,
+    next_state: np.ndarray,
+    ended: np.ndarray,
+    horizon: int | None,
+    known: Coding | None,
+    notes: list[str],
+) -> tuple[np.ndarray, np.ndarray, bool, tuple[float, ...]]:
+    """Each row's episode and stage, whether the log is stationary, and the step column's value at each stage."""
+    stationary = "episode" not in table and "step" not in table
+    if (
+        stationary
+        and horizon != 1
+        and (split := split_at_flags(table, state, next_state, ended, None if known else horizon))
+    ):
+        notes.append("The rows are taken to be in order, and are split into episodes at the flags.")
+        absent = [role for role in ("terminated", "truncated") if role not in table and "done" not in table]
+        if absent and not ended.all() and (next_state[~ended] == UNKNOWN).any():
+            note = f"No column marks {absent[0]} episodes, so any such episode is joined to the next."
+            notes.append(Guess(f"{note} Add that column, or an episode column."))
+        return *split, False, ()
+    if stationary and horizon is None:
+        raise ValueError(
+            "The table has no episode or step column, so its rows are taken as transitions of a stationary model. "
+            "Pass horizon=, or name those columns with columns={'episode': ..., 'step': ...}."
+        )
+    stage, times = read_stages(table, ended, known) if "step" in table else (np.zeros(len(state), np.int64), ())
+    return *places(table, stage, state, next_state, ended, horizon), stationary, times
+
+
+def _notes_on_times(coding: Coding, late: float) -> list[str]:
+    name, times = coding.step_name, coding.step_values
+    notes = [f"The values of {name!r}, {listing(times)}, are taken as the stages from 0 on."]
+    if late:
+        note = f"{late:,.0f} episodes begin after {name} {times[0]}, and are taken to lack their first steps."
+        notes.append(Guess(f"{note} If they merely began later, count each episode's time from its own start."))
+    return notes
 
 
 def _given(keyword: str, labels: int | Sequence[Hashable] | None) -> tuple[Hashable, ...] | None:
@@ -162,22 +220,12 @@ def _given(keyword: str, labels: int | Sequence[Hashable] | None) -> tuple[Hasha
     return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)  # type: ignore[union-attr]
 
 
-def _ends(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """`done` is an end of either kind, so it counts as the kind that the other columns leave open."""
-    terminated, truncated, done = (
-        table.flags(role) if role in table else np.zeros(len(table.rows), bool)
-        for role in ("terminated", "truncated", "done")
-    )
-    if "terminated" in table:
-        return terminated, truncated | (done & ~terminated)
-    return done & ~truncated, truncated
-
-
 def _inferred_ends(
     early: np.ndarray,
     last: np.ndarray,
     state: np.ndarray,
     next_state: np.ndarray,
+    counts: np.ndarray,
     early_end: EarlyEnd,
     whole: bool,
     notes: list[str],
@@ -193,11 +241,12 @@ def _inferred_ends(
     if not early_end and unused.any():
         notes.append(
             Guess(
-                f"No column marks termination. {unused.sum():,} episodes that stop early, in a state that is unknown "
-                "or never acted in, are taken to have ended. If they were cut short, pass early_end='truncated'."
+                f"No column marks termination. {counts[unused].sum():,.0f} episodes that stop early, in a state that "
+                "is unknown or never acted in, are taken to have ended. If they were cut short, pass "
+                "early_end='truncated'."
             )
         )
-    if whole and (cut := np.count_nonzero(early & ~ended)):
+    if whole and (cut := int(counts[early & ~ended].sum())):
         notes.append(
             Guess(
                 f"No column marks termination. {cut:,} episodes that stop early, in a state from which others go on, "

@@ -1,15 +1,15 @@
 """A table's columns by role, as labels, numbers and flags, with faults reported by row."""
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import chain
+from itertools import chain, count, takewhile
 
 import numpy as np
 
 from bayes_pips.io.cells import Column
-from bayes_pips.io.columns import Schema
+from bayes_pips.io.columns import Schema, part_role
 from bayes_pips.io.labels import are_codes, index_labels, listing, match_labels
 from bayes_pips.io.numbers import evident_decimal_mark, is_ambiguous, parse_number
 from bayes_pips.io.sources import TOO_WIDE, Source, read_sheet
@@ -33,6 +33,15 @@ class Table:
     def __contains__(self, role: str) -> bool:
         return role in self.columns
 
+    def parts(self, role: str) -> list[str]:
+        """The keys of the columns that share a role."""
+        return list(takewhile(self.__contains__, (part_role(role, position) for position in count())))
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many rows each stands for, once `counts.counted` has checked them."""
+        return self.columns["count"].values if "count" in self else np.broadcast_to(1.0, len(self.rows))
+
     def refuse(self, role: str, faulty: np.ndarray, fault: str) -> None:
         """Raise for the first faulty row, if there is one."""
         if faulty.any():
@@ -49,11 +58,11 @@ class Table:
         )
 
     def labels(
-        self, *roles: str, among: Sequence[Hashable] | None = None, optional: str | None = None
+        self, *roles: str, among: Sequence[Hashable] | None = None, optional: Collection[str] = ()
     ) -> tuple[list[np.ndarray], tuple[Hashable, ...]]:
         """Indices for columns that share their labels, and those labels, which may be given as `among`.
 
-        An empty cell of the `optional` role has the index -1.
+        An empty cell of an `optional` role has the index -1.
         """
         texts = list(dict.fromkeys(text for role in roles for text in self.columns[role].texts if text))
         spellings = _without_decimal_commas(texts)
@@ -67,7 +76,7 @@ class Table:
             distinct = [position[text] for text in column.texts]
             found.append(np.array(distinct, np.int32)[column.codes])
             if -1 in distinct:
-                self.refuse(role, column.empty & (role != optional), "Every row needs a label there.")
+                self.refuse(role, column.empty & (role not in optional), "Every row needs a label there.")
                 self.refuse(role, (found[-1] < 0) & ~column.empty, f"It must be one of {listing(labels)}.")
         return found, labels
 
@@ -133,15 +142,21 @@ def _refuse(column: Column, rows: np.ndarray, faulty: np.ndarray, fault: str) ->
 
 
 def read_table(source: Source, schema: Schema, *, decimal: str | None = None, encoding: str = "utf-8-sig") -> Table:
-    """Read delimited text, Parquet, a data frame, a dict of columns or a list of dicts, less titles and empty rows."""
+    """Read delimited text, Parquet, .npz, a data frame, or dicts of columns or rows, less titles and empty rows."""
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}.")
-    columns, first_row, delimiter = read_sheet(source, schema, encoding)
+    columns, first_row, delimiter, arrays = read_sheet(source, schema, encoding)
     names = [column.name for column in columns]
     roles = schema.match(names)
+    parts: dict[str, Column] = {}
+    for role, name in ((role, names[position]) for role, position in roles.items() if names[position] in arrays):
+        if role not in schema.several or part_role(role, 1) in roles:
+            raise ValueError(f"The array {name!r} has {len(arrays[name])} columns, where one is needed.")
+        parts |= {part_role(role, position): column for position, column in enumerate(arrays[name])}
     blank = columns[0].empty
     if blank.any():
-        blank = reduce(np.logical_and, (column.empty for column in columns))
+        blank = reduce(np.logical_and, (column.empty for column in (*columns, *parts.values())))
+        parts = {role: column.select(~blank) for role, column in parts.items()}
         columns = [column.select(~blank) for column in columns]
     rows = first_row + np.flatnonzero(~blank)
     if not len(rows):
@@ -152,7 +167,7 @@ def read_table(source: Source, schema: Schema, *, decimal: str | None = None, en
             _refuse(column, rows, ~column.empty, TOO_WIDE)
     others = schema.unused(names) if len(roles) < len(names) else []
     return Table(
-        {role: columns[position] for role, position in roles.items()},
+        {role: columns[position] for role, position in roles.items()} | parts,
         [columns[position] for position in others if not columns[position].empty.all()],
         rows,
         decimal,

@@ -55,6 +55,11 @@ def export(table: pd.DataFrame, path: FilePath) -> None:
             file.write(_delimited(table, "," if suffix == ".csv" else "\t"))
 
 
+def unprotected(text: str) -> str:
+    """A cell's text without the apostrophe that `export` gives it."""
+    return text[1:] if text.startswith("'") and text[1:].startswith(_FORMULA_STARTS) else text
+
+
 def _delimited(table: pd.DataFrame, separator: str) -> bytes:
     inert = table.astype(object).map(
         lambda cell: f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

@@ -1,7 +1,8 @@
 """The statistics of a log, held as a list of the transitions that happened."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -64,6 +65,54 @@ class LoggedSteps(NamedTuple):
     count: np.ndarray  # type: ignore[assignment]
 
 
+@dataclass(frozen=True)
+class Variable:
+    """A column that holds a state or an action, or a part of one. `edges` are the cut points of its bins, if any.
+
+    `labels` are its bins, or its values if it is one of several parts.
+    """
+
+    name: str
+    edges: tuple[float, ...] = ()
+    labels: tuple[Hashable, ...] = ()
+
+    @cached_property
+    def spellings(self) -> dict[str, Hashable]:
+        return {str(label): label for label in self.labels}
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How a table's values became stages, states and actions, so that other tables and exports can follow it.
+
+    `states` and `actions` list the variables for each stage of a `wide` table, and otherwise once for all stages.
+    `step_values` has each stage's value in the column `step_name`. The rest are the keywords of `read_episodes`.
+    """
+
+    states: tuple[tuple[Variable, ...], ...] = ()
+    actions: tuple[tuple[Variable, ...], ...] = ()
+    wide: bool = False
+    step_name: str = ""
+    step_values: tuple[float, ...] = ()
+    columns: tuple[tuple[str, Any], ...] = ()
+    ignore: tuple[str, ...] = ()
+    missing: tuple[str, ...] | None = None
+
+    @cached_property
+    def has_times(self) -> bool:
+        """Whether the steps do anything but count from 0 or 1."""
+        return all(self.step_values != tuple(range(first, first + len(self.step_values))) for first in (0, 1))
+
+    @cached_property
+    def has_bins(self) -> bool:
+        return any(variable.edges for variables in self.states + self.actions for variable in variables)
+
+    def variables(self, kind: str, stage: int | None) -> tuple[tuple[Variable, ...], ...]:
+        """What the "states" or "actions" may be made of at a stage, or at any."""
+        stages = getattr(self, kind)
+        return stages[stage : stage + 1] if self.wide and stage is not None else stages
+
+
 def pooled(
     group: np.ndarray, groups: int, count: np.ndarray, mean: np.ndarray, scatter: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -83,7 +132,8 @@ class LogStatistics(Statistics):
     `two_valued` says that every reward is one of the `reward_extremes`. `starts` counts the episodes' first states,
     unless the start was given. `episodes` is None if the log does not show them. `notes` say what was inferred.
     `receipts()` gives the digests by which a study knows these episodes if it is told them again.
-    `steps` holds the rows themselves, or is None where only their sums are kept.
+    `steps` holds the rows themselves, or is None where only their sums are kept. `coding` ties the labels to the
+    table's own values.
     """
 
     def __init__(
@@ -101,11 +151,12 @@ class LogStatistics(Statistics):
         reward_bounds: tuple[float, float] | None = None,
         receipts: Callable[[], Any] = dict,
         steps: LoggedSteps | None = None,
+        coding: Coding | None = None,
     ) -> None:
         self.problem, self.transitions, self.starts, self.stationary = problem, transitions, starts, stationary
         self.reward_extremes, self.two_valued, self.reward_bounds = reward_extremes, two_valued, reward_bounds
         self.range_declared, self.episodes, self.notes, self.receipts = range_declared, episodes, notes, receipts
-        self.steps = steps
+        self.steps, self.coding = steps, coding or Coding()
 
     @cached_property
     def _cells(self) -> tuple[np.ndarray, ...]:

@@ -46,6 +46,7 @@ def log_statistics(declared: Declarations, observations: Observations, stationar
         notes=(),
         reward_bounds=declared.reward_bounds,
         receipts=Receipts,
+        coding=declared.coding,
     )
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from bayes_pips.checks import number, whole_number
-from bayes_pips.io.episodes import END
+from bayes_pips.io.available import read_available
 from bayes_pips.io.labels import start_weights, state_mask
+from bayes_pips.io.lookup import Lookup
 from bayes_pips.io.steps import UNKNOWN, EarlyEnd
 from bayes_pips.io.text import TextFrame
-from bayes_pips.mdp.arrays import flags
-from bayes_pips.mdp.logged import LogStatistics, Transitions
+from bayes_pips.io.variables import END
+from bayes_pips.mdp.logged import Coding, LogStatistics, Transitions
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
 from bayes_pips.mdp.sparse import Table, broadcast_table, extremes_by_next_state, lookup
 from bayes_pips.memory import require_memory
@@ -39,6 +40,7 @@ class Declarations:
     """None stands for what is not declared. `continuation` is as in `Problem`, or has one entry for each state.
 
     `std_known` says that σ is an MDP's own, and so needs no repeated rewards to bear it out.
+    `coding` is that of the log from which the study started.
     """
 
     labels: Labels
@@ -51,6 +53,7 @@ class Declarations:
     early_end: EarlyEnd = None
     reward_bounds: tuple[float, float] | None = None
     std_known: bool = False
+    coding: Coding | None = None
 
     @classmethod
     def of(cls, states: Any, actions: Any, horizon: int) -> "Declarations":
@@ -86,6 +89,7 @@ class Declarations:
             else None,
             initial=problem.initial[:states] if log.starts is None else None,
             available=None if problem.available.all() else problem.available[:, :states].copy(),
+            coding=log.coding,
         )
 
     @property
@@ -114,8 +118,10 @@ class Declarations:
     def cells(self) -> tuple[int, int, int]:
         return self.horizon, len(self.labels.states), len(self.labels.actions)
 
-    def revised(self, **changes: Any) -> "Declarations":
-        """With the keywords of `Study.declare`, in the user's labels."""
+    def revised(
+        self, logged: Transitions | None = None, usual: np.ndarray | None = None, /, **changes: Any
+    ) -> "Declarations":
+        """With the keywords of `Study.declare`, in the user's labels. `logged` and `usual` are for `read_available`."""
         states, actions = changes.pop("states", self.labels.states), changes.pop("actions", self.labels.actions)
         base = self._with_labels(self.of(states, actions, self.horizon).labels, changes)
         checks: dict[str, Callable[[Any], Any]] = {
@@ -124,7 +130,9 @@ class Declarations:
             "reward_bounds": lambda bounds: checked_range(bounds, "reward_bounds"),
             "initial": lambda start: start_distribution(base._start(start), base.labels),
             "terminal_states": lambda ends: 1.0 - state_mask("terminal_states", ends, base.labels.states),
-            "available": base._checked_available,
+            "available": lambda offers: read_available(
+                offers, Lookup(base.labels, base.horizon, base.coding), logged, usual
+            ),
             "early_end": _checked_early_end,
         }
         if unknown := changes.keys() - checks.keys():
@@ -151,12 +159,6 @@ class Declarations:
     def _start(self, start: Any) -> Any:
         is_label = isinstance(start, tuple) and start in self.labels.states
         return start if is_label else start_weights(start, self.labels.states)
-
-    def _checked_available(self, available: Any) -> np.ndarray:
-        mask = flags("available", np.asarray(available))
-        if mask.shape not in (self.cells, self.cells[1:]) or not mask.any():
-            raise ValueError(f"available must mark some cells, with shape {self.cells} or {self.cells[1:]}.")
-        return mask.copy()
 
 
 def take_declarations(options: dict[str, Any]) -> dict[str, Any]:

@@ -39,9 +39,11 @@ class Observations:
 
     def adding(self, steps: Steps, unexplained: Collection[int]) -> "Observations":
         values = sorted({*self.values, *steps.reward.tolist()})
+        first = steps.stage == 0
         observations = Observations(
-            self.starts + np.bincount(steps.state[steps.stage == 0], minlength=len(self.starts)),
-            self.episodes + int(steps.episode[-1]) + 1,
+            self.starts
+            + np.bincount(steps.state[first], None if steps.counts is None else steps.counts[first], len(self.starts)),
+            self.episodes + steps.episodes,
             (*values[:-1][:2], values[-1]),
             tuple({*self.unexplained, *unexplained}),
             self.merged,
@@ -71,6 +73,6 @@ class Observations:
 
 def as_transitions(steps: Steps) -> Transitions:
     """One entry for each step, in the steps' order."""
-    ones = np.ones(len(steps.state))
+    counts = np.ones(len(steps.state)) if steps.counts is None else steps.counts
     cells = (steps.stage, steps.state, steps.action, steps.next_state)
-    return Transitions(*cells, steps.terminated, ones, steps.reward, 0 * ones)
+    return Transitions(*cells, steps.terminated, counts, steps.reward, 0 * counts)

@@ -126,11 +126,16 @@ class StudyState:
         if first_variety or assumptions.outgrown_by(data, followed):
             return self.restarted(assumptions.declared, observations)
         (state, knowledge), unlearnt = self.current, None
-        for batch in batches(modelled, steps.episode, assumptions.declared.horizon):
-            if len(batch) == 1:
-                unlearnt = batch
-            else:
-                state, knowledge = learn(self.agent, state, knowledge, batch)
+        if steps.counts is not None and steps.counts.max() > 1:
+            # An agent learns one episode at a time, so it meets counted ones as it meets a log: afresh, all at once.
+            knowledge = replace(knowledge, tally=jax.device_put(assumptions.with_data(observations).tally))
+            state = first_state(self.agent, knowledge)
+        else:
+            for batch in batches(modelled, steps.episode, assumptions.declared.horizon):
+                if len(batch) == 1:
+                    unlearnt = batch
+                else:
+                    state, knowledge = learn(self.agent, state, knowledge, batch)
         after = replace(self, observations=observations, state=state, knowledge=knowledge, unlearnt=unlearnt)
         low, high = assumptions.ordinary_rewards
         if (

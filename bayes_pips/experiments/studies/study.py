@@ -26,12 +26,15 @@ from bayes_pips.experiments.studies.observations import Observations
 from bayes_pips.experiments.studies.state import UNBOUNDED, StudyState, one_agent
 from bayes_pips.experiments.studies.study_files import History, SavedStudy, write_study
 from bayes_pips.experiments.studies.told import LAYOUT, read_told
+from bayes_pips.io.available import Available
+from bayes_pips.io.counts import count_hint
 from bayes_pips.io.episodes import read_episodes
 from bayes_pips.io.files import FilePath
 from bayes_pips.io.labels import Start
+from bayes_pips.io.long import log_schema
 from bayes_pips.io.receipts import Content
 from bayes_pips.io.sources import Source
-from bayes_pips.io.steps import EarlyEnd, Steps, log_schema
+from bayes_pips.io.steps import EarlyEnd, Steps
 from bayes_pips.mdp.logged import LogStatistics
 from bayes_pips.mdp.problem import Labels, Problem
 from bayes_pips.memory import require_memory
@@ -40,7 +43,7 @@ from bayes_pips.precision import in_float64
 
 # Threads may share a study. One lock for all studies leaves each free to be copied.
 _CHANGING = threading.RLock()
-_READING = ("horizon", "states", "actions", *LAYOUT)
+_READING = ("horizon", "states", "actions", "bins", "available", *LAYOUT)
 
 
 class Study:
@@ -58,7 +61,8 @@ class Study:
         reward_range: Bounds on the mean rewards. By default `reward_bounds`, or else (0, 1).
         initial: The start for which the policy should be good: a label or a distribution. By default, as told.
         terminal_states: The states that end an episode. By default, as told.
-        available: False for the `([stage,] state, action)` that cannot be taken.
+        available: The actions on offer, as for `read_episodes`: a mapping from states to their actions, a table, or
+            an array that is False for the `([stage,] state, action)` that cannot be taken.
         early_end: Where no column marks termination, whether short episodes were "terminated" or "truncated".
     """
 
@@ -78,7 +82,7 @@ class Study:
         reward_range: tuple[float, float] | None = None,
         initial: Start | None = None,
         terminal_states: Collection[Hashable] | None = None,
-        available: ArrayLike | None = None,
+        available: Available | None = None,
         early_end: EarlyEnd = None,
     ) -> None:
         declared = Declarations.of(states, actions, horizon).revised(
@@ -133,7 +137,9 @@ class Study:
             read = read_episodes(log, early_end=options.get("early_end"), **reading)
         declared = Declarations.of_log(read)
         observations = Observations.of_log(read, declared.cells[1])
-        declared = declared.revised(**take_declarations(options))
+        _require_countable(observations.episodes)
+        usual = None if options.keys() & {"states", "actions"} else declared.available
+        declared = declared.revised(observations.transitions, usual, **take_declarations(options))
         if read.stationary and declared.initial is None and declared.horizon > 1:
             raise ValueError("A log without episodes or steps does not show where episodes start. Pass initial=.")
 
@@ -197,7 +203,8 @@ class Study:
     def tell(self, episodes: Source, **layout: Any) -> None:
         """Add whole episodes, in any order and under any policy. If they are refused, nothing has changed.
 
-        The table is as for `read_episodes`, and so are its keywords for the layout, such as `columns`.
+        The table is as for `read_episodes`, and so are its keywords for the layout, such as `columns`. A study that
+        started from a log reads it as it did the log, with the same columns, bins and times.
         """
         steps, unexplained = read_told(episodes, self._declared, layout)
         with _CHANGING:
@@ -206,13 +213,14 @@ class Study:
             if reused := content.reused_names(receipts, self._history.receipts):
                 self._warn_once(f"An episode called {reused[0]} was told before. This one counts as another.", "names")
             if steps.unused:
-                log_schema().warn_unused(steps.unused)
+                log_schema().warn_unused(steps.unused, count_hint(steps.unused))
             self._absorb(steps, unexplained)
             self._history.receipts.add(receipts)
 
     @in_float64
     def _absorb(self, steps: Steps, unexplained: Collection[int] = ()) -> None:
         before = self._state
+        _require_countable(self.episodes + steps.episodes)
         after = before.told(steps, before.observations.adding(steps, unexplained))
         if after.assumptions.chosen is not before.assumptions.chosen:
             warnings.warn("These episodes contradict the log's model, so it was chosen anew.", stacklevel=4)
@@ -227,7 +235,9 @@ class Study:
     def declare(self, **declarations: Any) -> None:
         """Change some of `Study`'s keywords from `reward_bounds` on, or add `states` or `actions`. The data stay."""
         with _CHANGING:
-            self._state = self._state.restarted(self._declared.revised(**declarations), self._state.observations)
+            observations = self._state.observations
+            declared = self._declared.revised(observations.transitions, **declarations)
+            self._state = self._state.restarted(declared, observations)
 
     @in_float64
     def recommend(self) -> Int[np.ndarray, "stage state"]:
@@ -349,6 +359,11 @@ class Study:
     def __repr__(self) -> str:
         sizes = f"states={len(self.states)}, actions={len(self.actions)}, horizon={self.horizon}"
         return f"Study({sizes}, episodes={self.episodes})"
+
+
+def _require_countable(episodes: int) -> None:
+    if episodes >= MAX_EPISODES:
+        raise ValueError(f"A study holds fewer than {MAX_EPISODES:,} episodes, not {episodes:,}. analyze takes more.")
 
 
 def _without_data(declared: Declarations) -> Callable[[Agent], StudyState]:

@@ -6,12 +6,16 @@ import numpy as np
 import pandas as pd
 
 from bayes_pips.experiments.studies.declarations import Declarations
+from bayes_pips.io.columns import MissingColumnError
 from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import Steps, read_steps
+from bayes_pips.io.wide import is_wide
+from bayes_pips.mdp.logged import Coding
 from bayes_pips.mdp.problem import Labels
 
 # The keywords of `read_episodes` that say how a table is laid out.
 LAYOUT = ("columns", "ignore", "missing", "autoreset", "decimal", "encoding")
+_UNCODED = Coding()
 _NEEDED = {"step", "state", "action", "reward", "next_state"}
 _TYPES = (
     dict.fromkeys(["step", "reward"], frozenset([int, float]))
@@ -31,9 +35,9 @@ def episode_steps(
 ) -> Steps:
     """One episode through the states of `path`. `ends` says whether its last step terminated, and was truncated."""
     stages, states, flags = np.arange(len(actions)), np.array(path), np.zeros((2, len(actions)), bool)
-    flags[:, -1] = ends
+    flags[:, -1], names = ends, None if name is None else [name]
     columns: Any = (0 * stages, stages, states[:-1], np.array(actions), np.array(rewards, float), states[1:], *flags)
-    return Steps._make([*columns, stages + 1, labels, horizon, False, None if name is None else [name], [], []])
+    return Steps._make([*columns, stages + 1, labels, horizon, False, names, [], [], None, _UNCODED])
 
 
 def _plain_columns(table: Source, horizon: int) -> dict[Any, list[Any]]:
@@ -82,14 +86,43 @@ def _plain_episode(table: Source, declared: Declarations) -> Steps | None:
     )
 
 
+def _in_the_logs_layout(table: Source, columns: dict[str, Any], **options: Any) -> Steps:
+    """Read a table by the `columns` of the study's log, as far as it has them, and otherwise by the usual names."""
+    try:
+        return read_steps(table, columns=columns, **options)
+    except MissingColumnError as error:
+        absent = set(error.roles)
+        if is_wide(columns):
+            # There, a role is a column's name. The stages' columns stand or fall together.
+            optional = {columns[role]: role for role in ("episode", "count") if role in columns}
+            absent = {optional[name] for name in absent} if absent <= optional.keys() else columns.keys() - {"count"}
+        if "reward" in absent:
+            absent.add("successes")
+        if absent.isdisjoint(columns):
+            raise
+        try:
+            return _in_the_logs_layout(
+                table, {role: columns[role] for role in columns if role not in absent}, **options
+            )
+        except MissingColumnError:
+            raise error from None
+
+
 def read_told(table: Source, declared: Declarations, layout: dict[str, Any]) -> tuple[Steps, list[int]]:
     """A table's steps, and the states in which its episodes stop early although no column could say why."""
-    if not layout and (plain := _plain_episode(table, declared)) is not None:
+    coding = declared.coding or _UNCODED
+    recoded = coding.has_times or coding.has_bins or coding.missing or not _TYPES.keys().isdisjoint(coding.ignore)
+    if not (layout or recoded) and (plain := _plain_episode(table, declared)) is not None:
         return plain, []
     if unknown := layout.keys() - set(LAYOUT):
         raise ValueError(f"tell takes {', '.join(LAYOUT)}, not {min(unknown)}. See Study.declare.")
-    sizes: dict[str, Any] = {"horizon": declared.horizon, **vars(declared.labels), **layout}
-    steps = read_steps(table, early_end=declared.early_end or "truncated", **sizes)
+    sizes: dict[str, Any] = {"horizon": declared.horizon, **vars(declared.labels), "known": coding}
+    sizes |= {"ignore": coding.ignore, "missing": coding.missing} | layout
+    columns, early_end = sizes.pop("columns", None), declared.early_end or "truncated"
+    if columns is None:
+        steps = _in_the_logs_layout(table, dict(coding.columns), early_end=early_end, **sizes)
+    else:
+        steps = read_steps(table, columns=columns, early_end=early_end, **sizes)
     if declared.horizon == 1:
         return steps, []
     if steps.stationary or (steps.episode_names is None and steps.episode[-1] >= np.count_nonzero(steps.stage == 0)):
@@ -101,7 +134,8 @@ def read_told(table: Source, declared: Declarations, layout: dict[str, Any]) -> 
     if declared.early_end or not (short & ~steps.terminated & ~steps.truncated).any():
         return steps, []
     # The two readings differ only where there is no such column.
-    ended = read_steps(table, early_end="terminated", **sizes).terminated & ~steps.terminated
+    ended = read_steps(table, columns=dict(steps.coding.columns), early_end="terminated", **sizes).terminated
+    ended = ended & ~steps.terminated
     return steps, steps.next_state[
         ended if steps.episode_names else short & ~steps.terminated & ~steps.truncated
     ].tolist()
