@@ -12,8 +12,6 @@ from .diagnostics.doubt import doubt_map as doubt_map
 from .diagnostics.doubt_plots import plot_doubt_map as plot_doubt_map
 from .diagnostics.identification import identification_rate as identification_rate
 from .diagnostics.identification import plot_identification as plot_identification
-from .diagnostics.logs.analysis import Analysis as Analysis
-from .diagnostics.logs.analysis import analyze as analyze
 from .diagnostics.plots import plot_contraction as plot_contraction
 from .diagnostics.predictive import PredictiveCheck as PredictiveCheck
 from .diagnostics.predictive import predictive_check as predictive_check
@@ -44,6 +42,8 @@ from .io.mdp_files import read_mdp as read_mdp
 from .io.prior_files import read_prior as read_prior
 from .io.results import load as load
 from .io.results import save as save
+from .logs.analysis import Analysis as Analysis
+from .logs.analysis import analyze as analyze
 from .mdp.average_reward import AverageRewardSolution as AverageRewardSolution
 from .mdp.average_reward import diameter as diameter
 from .mdp.average_reward import solve_average_reward as solve_average_reward

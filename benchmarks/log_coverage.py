@@ -1,160 +1,126 @@
-"""How often `analyze`'s 90% intervals cover the truth, on fresh logs from MDPs that suit its model and that do not.
+"""Whether the claims of `analyze` hold, on fresh logs from every family.
 
-python -m benchmarks.log_coverage [--logs 40] [--seed 0] [--forecast] [CASE ...]
+python -m benchmarks.log_coverage [--logs 200] [--seed 0] [--forecasts 20] [--save rows.csv] [FAMILY ...]
+
+The names `markov` and `hidden_state` run the Markov check on logs without and with a hidden state.
 """
 
 import argparse
 import time
 import warnings
-from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 import bayes_pips as bp
-from benchmarks.logs import behaviour_value, simulate_log, with_random_actions
+from benchmarks.log_families import FAMILIES, GARNETS, Family, hidden_state
+from benchmarks.logs import behaviour_value
+from benchmarks.spibb import spibb
+
+_STRENGTHS = {"markov": 0.0, "hidden_state": 1.0}
+# A forecast of more steps than this is not played.
+_MOST_STEPS = 3e6
 
 
-class Case(NamedTuple):
-    mdp: Callable[[int], bp.MDP]
-    episodes: int
-    random_share: float = 1.0
-    dropped: tuple[str, ...] = ()
-    habit: bool = False
-
-    def behaviour(self, mdp: bp.MDP) -> np.ndarray:
-        """Random actions, mixed with the optimal policy or else, by `habit`, with the first action."""
-        if self.habit:
-            return np.tile(
-                (1 - self.random_share) * np.eye(mdp.actions)[0] + self.random_share / mdp.actions, (mdp.states, 1)
-            )
-        return with_random_actions(mdp, self.random_share)
-
-
-@cache
-def gymnasium(name: str) -> bp.MDP:
-    return bp.from_gymnasium(name, horizon=20, check=False)
-
-
-def random(*sizes: int, **options: object) -> Callable[[int], bp.MDP]:
-    return lambda seed: bp.environments.random(*sizes, seed, **options)
-
-
-def ties(seed: int) -> bp.MDP:
-    """Three equal actions and a much worse one, so that pooling cannot cure the winner's curse."""
-    base = bp.environments.random(6, 1, 5, seed)
-    return bp.MDP(np.repeat(base.transitions, 4, 2), base.rewards - [0, 0, 0, 2])
-
-
-def drifting(seed: int) -> bp.MDP:
-    """Stages that differ by only a fifth, so that sharing them is tempting."""
-    common, own = (bp.environments.random(5, 3, 5, 2 * seed + kind, stationary=not kind) for kind in (0, 1))
-    return bp.MDP(
-        0.8 * common.transitions + 0.2 * own.transitions, 0.8 * common.rewards + 0.2 * own.rewards, reward_std=0.3
-    )
-
-
-def by_transition(seed: int) -> bp.MDP:
-    """Skewed rewards that belong to the transition, with noise, and a state that ends the episode."""
-    rows = bp.environments.random(6, 3, 8, seed, concentration=0.5, stationary=True).transitions[0]
-    rewards = np.random.default_rng(seed).exponential(size=(1, *rows.shape)) ** 2
-    return bp.MDP(rows, rewards, horizon=8, terminated=np.arange(6) == 5, reward_std=0.3)
-
-
-def trial(seed: int) -> bp.MDP:
-    """Two stages and a binary outcome at the end."""
-    generator = np.random.default_rng(seed)
-    rows, rewards = np.zeros((2, 5, 2, 5)), np.zeros((2, 5, 2, 5))
-    rows[0, ..., 1:3], rows[1, ..., 3:] = generator.dirichlet([4, 4], (2, 5, 2))
-    rewards[1, ..., 4] = 1
-    return bp.MDP(rows, rewards, reward_std=0)
-
-
-CASES = {
-    "frozen_lake": Case(lambda _: gymnasium("FrozenLake-v1"), 20_000, 0.3),
-    "frozen_lake_200": Case(lambda _: gymnasium("FrozenLake-v1"), 200, 0.3),
-    "frozen_lake_no_next_state": Case(lambda _: gymnasium("FrozenLake-v1"), 5_000, 0.3, ("next_state",)),
-    "cliff_walking": Case(lambda _: gymnasium("CliffWalking-v1"), 2_000, 0.3),
-    "river_swim_200": Case(lambda _: bp.environments.river_swim(), 200, 0.3),
-    "staged": Case(random(5, 3, 4), 2_000),
-    "staged_200": Case(random(5, 3, 4), 200),
-    "staged_large_200": Case(random(10, 4, 6), 200),
-    "staged_sparse_quiet_200": Case(random(6, 3, 5, concentration=0.1, reward_std=0), 200, 0.3),
-    "stationary_200": Case(random(5, 3, 6, stationary=True), 200),
-    "drifting_200": Case(drifting, 200),
-    "habit_200": Case(random(3, 3, 3, stationary=True, reward_std=0.3), 200, 0.1, habit=True),
-    "habit_staged_200": Case(random(4, 3, 4, reward_std=0.3), 200, 0.2, habit=True),
-    "ties": Case(ties, 1_000),
-    "by_transition_200": Case(by_transition, 200),
-    "trial_200": Case(trial, 200, dropped=("next_state", "terminated", "truncated")),
-}
-
-
-def measure(case: Case, seed: int, **options: object) -> dict[str, float]:
-    mdp = case.mdp(seed)
-    behaviour = case.behaviour(mdp)
-    log = simulate_log(mdp, behaviour, case.episodes, seed + 10**6).drop(columns=list(case.dropped))
+def measure(family: Family, seed: int, **options: object) -> dict[str, float]:
+    mdp = family.mdp(seed)
+    behaviour = family.behaviour(mdp, seed)
+    log = family.log(mdp, behaviour, family.episodes, seed + 10**6)
+    declared = {"states": mdp.states, "actions": mdp.actions} if family.listed else {}
     start = time.process_time()
-    analysis = bp.analyze(bp.read_episodes(log), **options)
-    best, own = bp.solve(mdp).value, bp.evaluate(mdp, analysis.policy_for(mdp))
+    analysis = bp.analyze(bp.read_episodes(log, horizon=mdp.horizon, **declared), enforce_checks=False, **options)
+    seconds = time.process_time() - start
+    best, own, logged = bp.solve(mdp).value, bp.evaluate(mdp, analysis.policy_for(mdp)), behaviour_value(mdp, behaviour)
     low, high = analysis.value_interval(0.9)
 
     def covers(interval: tuple[float, float], value: float) -> bool:
         return interval[0] <= value <= interval[1]
 
-    return {
+    found = {
         "covered": low <= best <= high,
-        "too_high": best < low,
         "own_covered": covers(analysis.policy_value_interval(), own),
-        "behaviour_covered": covers(analysis.behaviour_interval(), behaviour_value(mdp, behaviour)),
+        "behaviour_covered": covers(analysis.behaviour_interval(), logged),
+        "claims": analysis.beats_behaviour >= 0.95,
+        "worse": own < logged - analysis.epsilon,
+        "sure": (sure := analysis.error_probability < 0.05),
+        "sure_and_wrong": sure and best - own > analysis.epsilon,
+        **{f"{check.name}_failed": check.passed is False for check in analysis.checks},
         "shared": analysis.shared_stages,
-        "errors": best - own > analysis.epsilon,
-        "errors_foretold": analysis.error_probability,
+        "too_low": high < best,
         "width": high - low,
+        "bias": analysis.value - own,
         "value": own,
-        "seconds": time.process_time() - start,
+        "best": best,
+        "logged": logged,
+        "seconds": seconds,
+    }
+    if family in GARNETS.values():
+        found["spibb"], found["spibb_told"] = (
+            behaviour_value(mdp, spibb(log, mdp, told)) for told in (None, behaviour)
+        )
+    return found
+
+
+def follow_up(family: Family, seed: int) -> dict[str, float]:
+    """The episodes that a log is said to need, and whether playing them as advised reaches the goal."""
+    mdp = family.mdp(seed)
+    labels = {"states": mdp.states, "actions": mdp.actions, "horizon": mdp.horizon}
+    log = family.log(mdp, family.behaviour(mdp, seed), family.episodes, seed + 10**6)
+    first = bp.analyze(bp.read_episodes(log, **labels), enforce_checks=False, progress=False)
+    episodes = first.episodes_needed
+    if not episodes or episodes * mdp.horizon > _MOST_STEPS:
+        return {"unplayed": episodes != 0}
+    more = family.log(mdp, first.exploration[:, : mdp.states], episodes, seed + 2 * 10**6)
+    both = bp.read_episodes(pd.concat([log, more.assign(episode=more["episode"] + family.episodes)]), **labels)
+    after = bp.analyze(both, epsilon=first.epsilon, enforce_checks=False, progress=False)
+    return {
+        "needed": episodes,
+        "if_tied": first.episodes_if_tied,
+        "reached": after.error_probability <= first.delta,
+        "after": after.error_probability,
     }
 
 
-def follow_up(case: Case, seed: int) -> dict[str, float]:
-    """The episodes that a log is said to need, and the error probability once they are played as advised."""
-    mdp, found = case.mdp(seed), {}
-    labels = {"states": mdp.states, "actions": mdp.actions}
-    log = simulate_log(mdp, case.behaviour(mdp), case.episodes, seed + 10**6)
-    first = bp.analyze(bp.read_episodes(log, **labels), draws=500)
-    for name in ("episodes_needed", "episodes_if_tied"):
-        if episodes := getattr(first, name):
-            more = simulate_log(mdp, first.exploration, episodes, seed + 2 * 10**6)
-            both = bp.read_episodes(pd.concat([log, more.assign(episode=more["episode"] + case.episodes)]), **labels)
-            found |= {
-                name: episodes,
-                f"after {name}": bp.analyze(both, epsilon=first.epsilon, draws=500).error_probability,
-            }
-    return found
+def summary(rows: pd.DataFrame) -> str:
+    parts = []
+    for name, column in rows.dropna(axis=1, how="all").drop(columns=["family", "seed"]).items():
+        values = column.dropna().astype(float)
+        if name in ("width", "seconds", "needed", "if_tied", "after"):
+            parts.append(f"median {name} {values.median():.3g}")
+        elif name in ("value", "spibb", "spibb_told", "logged"):
+            parts.append(f"{name} {values.mean():.4g} (worst 5%: {values.nsmallest(-(-len(values) // 20)).mean():.4g})")
+        elif name in ("bias", "best"):
+            parts.append(f"{name} {values.mean():.3g}")
+        else:
+            parts.append(f"{name} {values.sum():.0f}" + f" of {len(values)}" * (name == "reached"))
+    return f"{rows['family'].iloc[0]}: of {len(rows)}, " + ", ".join(parts)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--logs", type=int, default=40)
+    parser.add_argument("families", nargs="*", default=[*FAMILIES, *_STRENGTHS])
+    parser.add_argument("--logs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--forecast", action="store_true", help="Check episodes_needed instead.")
-    options = parser.parse_args()
+    parser.add_argument("--forecasts", type=int, default=20, help="How many logs of a family play episodes_needed.")
+    parser.add_argument("--save", help="A CSV file for each log's figures.")
+    options, tables = parser.parse_args(), []
     warnings.simplefilter("ignore")
-    for name in options.cases:
-        if options.forecast:
-            logs = pd.DataFrame([follow_up(CASES[name], options.seed + index) for index in range(options.logs)])
-            print(name, logs.quantile([0.25, 0.5, 0.75]).round(3).to_string(), sep="\n")
-            continue
-        logs = pd.DataFrame([measure(CASES[name], options.seed + index) for index in range(options.logs)])
-        totals = ", ".join(f"{key} {value:.3g}" for key, value in logs.iloc[:, :7].sum().items())
-        print(
-            f"{name}: of {options.logs}, {totals}; width median {logs['width'].median():.3g}, "
-            f"max {logs['width'].max():.3g}; least value {logs['value'].min():.4g}; {logs['seconds'].median():.1f} s",
-            flush=True,
-        )
+    for name in options.families:
+        rows = []
+        for index, seed in enumerate(options.seed + np.arange(options.logs)):
+            if name in _STRENGTHS:
+                analysis = bp.analyze(
+                    bp.read_episodes(hidden_state(int(seed), _STRENGTHS[name])), draws=100, progress=False
+                )
+                found = {f"{check.name}_failed": check.passed is False for check in analysis.checks}
+            else:
+                found = measure(FAMILIES[name], int(seed), progress=False)
+                found |= follow_up(FAMILIES[name], int(seed)) if index < options.forecasts else {}
+            rows.append({"family": name, "seed": seed, **found})
+        tables.append(pd.DataFrame(rows))
+        print(summary(tables[-1]), flush=True)
+        if options.save:
+            pd.concat(tables).to_csv(options.save, index=False)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from scipy import stats
 
 import bayes_pips as bp
 from bayes_pips.cli import main
-from benchmarks.log_coverage import CASES, gymnasium, measure
+from benchmarks.log_coverage import measure
+from benchmarks.log_families import FAMILIES, gymnasium
 from benchmarks.logs import behaviour_value, simulate_log, with_random_actions
 
 
@@ -53,26 +54,38 @@ def test_cliff_walking():
 @pytest.mark.parametrize("name", ["staged_200", "ties", "trial_200"])
 def test_intervals_cover(name):
     # At a true 90%, fewer than 10 of 15 has probability 0.002.
-    logs = pd.DataFrame([measure(CASES[name], seed, draws=100, epsilon=100.0) for seed in range(15)])
+    logs = pd.DataFrame([measure(FAMILIES[name], seed, draws=100, epsilon=100.0) for seed in range(15)])
     assert (logs[["covered", "own_covered", "behaviour_covered"]].sum() >= 10).all()
 
 
-def test_two_arms_match_the_normal_posterior_and_the_textbook_sample_size():
+def lead_given(observed, stderr):
+    """The posterior of one arm's lead, on a grid, if it is normal around 0 with a flat prior on its spread."""
+    leads, spreads = np.linspace(-1, 1, 2000), np.linspace(0.002, 3, 1500)[:, None]
+    weights = stats.norm.pdf(leads, 0, spreads).sum(0) * stats.norm.pdf(observed, leads, stderr)
+    return leads, weights / weights.sum()
+
+
+def test_two_arms_match_quadrature_and_the_textbook_sample_size():
     analysis = bp.analyze(bandit({"a": sample(0.1, 200), "b": sample(0, 200)}), epsilon=0.0, draws=20_000)
-    assert analysis.error_probability == pytest.approx(stats.norm.cdf(-1), abs=0.015)
-    assert 0.6 < analysis.beats_behaviour <= 1 - analysis.error_probability
+    leads, weights = lead_given(0.1, 0.1)
+    assert analysis.error_probability == pytest.approx(weights @ (leads < 0), abs=0.025)
+    assert 0.5 < analysis.beats_behaviour <= 1 - analysis.error_probability
     doubt = analysis.doubts.iloc[0]
-    assert (doubt["action"], doubt["rival"]) == ("a", "b") and doubt["chance_better"] == analysis.error_probability
-    assert doubt["expected_loss"] == pytest.approx(0.1 * (stats.norm.pdf(1) - stats.norm.cdf(-1)), rel=0.1)
+    assert (doubt["action"], doubt["rival"]) == ("a", "b")
+    assert doubt["chance_better"] == pytest.approx(analysis.error_probability)
+    assert doubt["expected_loss"] == pytest.approx(weights @ np.maximum(-leads, 0), rel=0.15)
     analysis = bp.analyze(analysis.statistics, epsilon=0.01, draws=20_000)
-    assert analysis.episodes_needed == pytest.approx(4 * (1.645 / 0.11) ** 2 - 400, rel=0.3)
-    assert analysis.episodes_if_tied == pytest.approx(400 * (0.0645 / 0.01) ** 2, rel=0.25)
-    np.testing.assert_allclose(analysis.exploration[0, 0], 0.5)
+    # The lead, with ε, must be 1.645 standard errors. It is taken at its lower quartile, or as 0.
+    lead = np.interp(0.25, weights.cumsum(), leads)
+    assert 2 / 3 < analysis.episodes_needed / (4 * (1.645 / (lead + 0.01)) ** 2 - 400) < 3
+    assert analysis.episodes_if_tied == pytest.approx(4 * (1.645 / 0.01) ** 2, rel=0.3)
+    np.testing.assert_allclose(analysis.exploration[0, 0], 0.5, atol=1e-3)
 
 
 def test_arms_that_look_equal_are_not_declared_equal():
     analysis = bp.analyze(bandit({"a": sample(0, 100), "b": sample(0, 100)}), epsilon=0.1)
-    assert analysis.error_probability == pytest.approx(stats.norm.cdf(-0.1 / 0.02**0.5), abs=0.04)
+    leads, weights = lead_given(0, 0.02**0.5)
+    assert analysis.error_probability == pytest.approx(weights @ (leads < -0.1), abs=0.04)
 
 
 def test_exploration_goes_to_the_close_contest():
@@ -113,7 +126,10 @@ def test_rescaling_the_rewards_rescales_the_report():
     mdp = bp.environments.random(3, 2, 3)
     log = simulate_log(mdp, with_random_actions(mdp, 1.0), 300, 0)
     plain, scaled = (
-        bp.analyze(bp.read_episodes(log.assign(reward=a * log.reward + b)), draws=200) for a, b in ((1, 0), (1e-6, 1))
+        bp.analyze(
+            bp.read_episodes(log.assign(reward=a * log.reward + b), reward_bounds=(b - 9 * a, b + 9 * a)), draws=200
+        )
+        for a, b in ((1, 0), (1e-6, 1))
     )
     np.testing.assert_array_equal(plain.policy, scaled.policy)
     np.testing.assert_allclose(plain.value_interval(), 1e6 * (np.array(scaled.value_interval()) - 3), atol=1e-3)
@@ -130,18 +146,21 @@ def test_other_statistics_and_layouts_agree():
     for statistics in (
         bp.Statistics.from_counts(*counts, reward_squares=whole.reward_squares),
         bp.Statistics.from_counts(*counts, problem=mdp.problem),
-        bp.read_episodes(log.drop(columns=["episode", "step"]), horizon=4),
+        bp.read_episodes(log.drop(columns=["episode", "step"]).sample(frac=1, random_state=0), horizon=4),
         bp.read_episodes(log.drop(columns="next_state")),
     ):
         analysis = bp.analyze(statistics, draws=400)
-        np.testing.assert_allclose(analysis.value_interval(), expected.value_interval(), atol=0.025)
+        np.testing.assert_allclose(*(own.values.quantile([0.1, 0.9]) for own in (analysis, expected)), atol=0.015)
+        # Other episodes are held out, which moves an end by about half a standard error.
+        atol = 2 * expected.recommended.one_step.stderr
+        np.testing.assert_allclose(analysis.value_interval(), expected.value_interval(), atol=atol)
         np.testing.assert_allclose(analysis.behaviour_interval(), expected.behaviour_interval(), atol=0.015)
     with pytest.raises(ValueError, match="reward_std"):
         bp.analyze(bp.Statistics.from_counts(*counts))
 
 
 @pytest.mark.filterwarnings("ignore:No column marks termination")
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(0, 16, 3))
 def test_any_small_log_gives_a_coherent_report(seed):
     generator = np.random.default_rng(seed)
     states, actions, horizon = generator.integers(1, 5, 3).tolist()

@@ -23,6 +23,7 @@ LAYERS = [
     "agents",
     "experiments",
     "diagnostics",
+    "logs",
     "cli",
 ]
 

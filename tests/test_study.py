@@ -264,13 +264,13 @@ def test_a_log_starts_a_study_with_its_own_model_until_that_is_contradicted(tmp_
     expected = chosen.posterior(read).knowledge
     jax.tree.map(np.testing.assert_allclose, study._state.knowledge.tally, expected.tally)
     np.testing.assert_allclose(study._state.knowledge.concentration, expected.concentration)
-    assert study.episodes == 500 and study._state.assumptions.model.cells.knows_rewards
+    assert study.episodes == 500 and study._state.assumptions.model.problem.reward_range == (0, 30)
     study.tell(random_log(mdp, 2, first=500))
     study.save(tmp_path / "study")
     assert contents(study) == contents(study := bp.Study.load(tmp_path / "study"))
     with pytest.warns(UserWarning, match="chosen anew"):
-        study.tell(random_log(mdp, 2, first=502).assign(reward=7.0))
-    assert study.episodes == 504 and not study._state.assumptions.model.cells.knows_rewards
+        study.tell(random_log(mdp, 2, first=502).assign(reward=7000.0))
+    assert study.episodes == 504 and study._state.assumptions.model.problem.reward_range[1] >= 7000
 
 
 def test_a_small_log_is_not_taken_to_show_every_reward():

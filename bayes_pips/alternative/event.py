@@ -100,14 +100,19 @@ class Event:
 
     def margin(self, parameters: Parameters, deviation: Deviation | None = None) -> Float[Array, ""]:
         """Positive in Alt. With a deviation, positive in the part of Alt where making it is enough."""
+        if self.exact and deviation is not None:
+            return self.advantages(parameters).ravel()[deviation]
         if self.exact:
-            advantages = self.advantages(parameters)
-            if deviation is None:
-                return jnp.where(self.deviations, advantages, -jnp.inf).max()
-            return advantages.ravel()[deviation]
+            return self.margin_between(None, plan(self.structure, parameters, self.followed))
         sides = jnp.stack([self._rival_actions(deviation), self.followed])
-        rival, own = jax.vmap(lambda allowed: plan(self.structure, parameters, allowed).v[0])(sides)
-        return self.structure.initial @ (rival - own) - self.threshold
+        both = jax.vmap(lambda allowed: plan(self.structure, parameters, allowed))(sides)
+        return self.margin_between(*(Values(both.q[side], both.v[side]) for side in (0, 1)))
+
+    def margin_between(self, best: Any, followed: Values) -> Float[Array, ""]:
+        """The margin, from a draw's optimal values and those within `followed`. The exact event needs no `best`."""
+        if self.exact:
+            return jnp.where(self.deviations, followed.q - followed.v[..., None] - self.threshold, -jnp.inf).max()
+        return self.structure.initial @ (best.v[0] - followed.v[0]) - self.threshold
 
     def contains(self, parameters: Parameters) -> Bool[Array, ""]:
         return self.margin(parameters) > 0

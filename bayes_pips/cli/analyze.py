@@ -1,5 +1,6 @@
 """`bayes-pips analyze`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import bayes_pips as bp
 from bayes_pips.cli.inputs import reading_keywords
 from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
 
-_ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "draws", "seed")
+_ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "enforce_checks", "draws", "seed")
+_EXPORTS = ("export", "export_rule", "export_exploration")
 
 
 @click.command()
@@ -18,6 +20,22 @@ _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "d
 @click.option("--delta", default=0.05, show_default=True, help="The error probability that more episodes should reach.")
 @click.option("--shared-stages/--separate-stages", default=None, help="[default: the evidence decides]")
 @click.option("--only-tried", is_flag=True, help="An action never tried in a state is unavailable there.")
+@click.option("--prior", metavar="FILE.py[:NAME]", help="Your own NumPyro prior.  [default: the model for logs]")
+@click.option(
+    "--enforce-checks/--ignore-checks", default=True, help="Whether a failed check withholds intervals and chances."
+)
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    metavar="[NAME=]POLICY",
+    help="A policy to evaluate: an action to take always, or a file of [stage,] state, action[, probability].",
+)
+@click.option(
+    "--otherwise", type=click.Choice(["behaviour", "recommended"]), help="What to do where a policy is silent."
+)
+@click.option("--one-rule", is_flag=True, help="Find the best policy with one rule for each state, and its cost.")
+@click.option("--more-episodes", type=click.IntRange(1), metavar="N", help="Say what N more episodes would buy.")
 @click.option("--horizon", type=int, help="Steps in an episode.  [default: the longest episode's]")
 @click.option("--initial", metavar="STATE", help="The start state.  [default: as logged]")
 @click.option("--reward-bounds", type=(float, float), metavar="LOW HIGH", help="Bounds on every single reward.")
@@ -57,6 +75,8 @@ _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "d
 @click.option("--draws", type=int, help="Posterior draws.  [default: 200 to 2,000]")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--export", type=OUTPUT_FILE, help="Write the policy to a .csv, .tsv, .json or .parquet file.")
+@click.option("--export-rule", type=OUTPUT_FILE, help="Write the policy of --one-rule to such a file.")
+@click.option("--export-exploration", type=OUTPUT_FILE, help="Write the action probabilities of --more-episodes.")
 @click.option("--plot", type=OUTPUT_FILE, help="Write the plots to a .png, .svg or .pdf file.")
 @json_option
 def analyze(file: Path, **options: Any) -> None:
@@ -66,28 +86,55 @@ def analyze(file: Path, **options: Any) -> None:
     terminated and truncated. Only state, action and reward are needed.
     """
     from bayes_pips.io.text import require_exportable
+    from bayes_pips.logs import report
 
     with plain_messages():
-        check_outputs(str(file), options["plot"], options["export"])
-        if options["export"]:
-            require_exportable(options["export"])
+        check_outputs(str(file), options["plot"], *(options[name] for name in _EXPORTS))
+        for path in filter(None, map(options.get, _EXPORTS)):
+            require_exportable(path)
+        if options["export_exploration"] and not options["more_episodes"]:
+            raise ValueError("--export-exploration needs --more-episodes.")
         statistics = bp.read_episodes(file, **reading_keywords(options))
-        analysis = bp.analyze(statistics, **{name: options[name] for name in _ANALYSIS})
-        if options["export"]:
-            analysis.export(options["export"])
+        policies = _named_policies(options["policies"], statistics)
+        prior = options["prior"] and bp.read_prior(options["prior"])
+        analysis = bp.analyze(statistics, prior=prior, **{name: options[name] for name in _ANALYSIS})
+        answers = report.Answers(
+            analysis.compare(policies, otherwise=options["otherwise"]) if policies else None,
+            analysis.one_rule() if options["one_rule"] or options["export_rule"] else None,
+            analysis.forecast(options["more_episodes"]) if options["more_episodes"] else None,
+        )
+        exported: Any = (analysis, answers.rule, answers.forecast)
+        for name, result in zip(_EXPORTS, exported, strict=True):
+            if options[name]:
+                result.export(options[name])
         if options["plot"]:
             _write_plot(analysis, options["plot"])
-    if options["as_json"]:
-        click.echo(to_json(analysis.to_dict()))
-    else:
-        written = [f"Wrote {options[name]}" for name in ("export", "plot") if options[name]]
-        click.echo("\n".join([str(analysis), *[""] * bool(written), *written]))
+        if options["as_json"]:
+            click.echo(to_json(report.as_data(analysis, answers)))
+        else:
+            written = [f"Wrote {options[name]}" for name in (*_EXPORTS, "plot") if options[name]]
+            click.echo("\n".join([report.as_text(report.sections(analysis, answers)), *[""] * bool(written), *written]))
+
+
+def _named_policies(entries: Sequence[str], statistics: "bp.Statistics") -> dict[str, Any]:
+    """They are read before the analysis, so that a fault in one shows at once."""
+    from bayes_pips.io.policies import read_policy
+
+    policies, actions = {}, set(map(str, statistics.problem.labels.actions))
+    for entry in entries:
+        whole = "=" not in entry or entry in actions or Path(entry).is_file()
+        name, policy = (entry, entry) if whole else entry.split("=", 1)
+        if name in policies:
+            raise ValueError(f"Two policies are called {name!r}.")
+        read_policy(policy, statistics)
+        policies[name] = policy
+    return policies
 
 
 def _write_plot(analysis: "bp.Analysis", path: Path) -> None:
     from matplotlib.figure import Figure
 
-    from bayes_pips.diagnostics.logs.analysis_plots import SIZE
+    from bayes_pips.logs.analysis_plots import SIZE
 
     figure = Figure(figsize=SIZE, layout="constrained")
     analysis.plot(figure.subplots(1, 3))

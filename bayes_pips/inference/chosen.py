@@ -2,33 +2,35 @@
 
 from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
 from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.distributions import SparseDirichlet
+from bayes_pips.inference.estimate import Estimate
 from bayes_pips.inference.families.bernoulli import stretched_beta
-from bayes_pips.inference.pooled.fit import PooledModel, fit_model
-from bayes_pips.inference.pooled.means import GroupMean, cautious_variances, group_means, moderated
-from bayes_pips.inference.pooled.nest import STAGE
-from bayes_pips.inference.pooled.rows import diluted
-from bayes_pips.inference.pooled.worlds import PooledPosterior
+from bayes_pips.inference.pooled.dependence import groups
+from bayes_pips.inference.pooled.model import LogModel
+from bayes_pips.inference.pooled.posterior import PooledPosterior
+from bayes_pips.inference.pooled.steps import steps_of
 from bayes_pips.inference.posterior import posterior
+from bayes_pips.inference.samplers import seeded
 from bayes_pips.mdp.logged import pooled
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.memory import require_memory
 
-# The Gaussian likelihood needs σ > 0, so rewards without noise get this share of their range.
-_LEAST_STD = 1e-3
 # The samplers are exact down to this total concentration of a row.
 _LEAST_STRENGTH = 1e-2
+# A cell's own variance is weighed against the pooled one with this many degrees of freedom.
+_POOLED_FREEDOM = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FittedPrior:
-    """Dirichlet rows. Rewards are the known `payoffs` of the next states, or have means with the given two moments."""
+    """Dirichlet rows, and mean rewards with the given two moments. A saved one may hold known `payoffs` instead."""
 
     concentration: np.ndarray
     payoffs: np.ndarray | None = None
@@ -86,103 +88,60 @@ def choose_model(
         shared_stages: Whether stages share their parameters. By default the evidence decides.
         reward_std: σ. By default the rewards show it.
     """
-    return conjugate_form(fit_model(statistics, shared_stages, reward_std))
-
-
-def conjugate_form(model: PooledModel) -> ChosenModel:
-    data, layout = model.data, model.layout
-    problem = data.problem
-    shape = [problem.available.shape[axis] for axis in layout.tree]
+    steps = steps_of(statistics, reward_std)
+    model, problem = LogModel(statistics, steps, shared_stages, reward_std), statistics.problem
+    stages = 1 if model.shared_stages else problem.horizon
     require_memory(
-        100.0 * np.prod(shape, dtype=float) * problem.states,
+        100.0 * stages * problem.states * problem.actions * problem.states,
         f"A prior over {problem.states:,} states and {problem.actions:,} actions",
         "Merge states or actions.",
     )
-
-    def by_cell(array: np.ndarray) -> np.ndarray:
-        order = layout.tree if STAGE in layout.tree else (*layout.tree, STAGE)
-        staged = array if STAGE in layout.tree else np.expand_dims(array, 2)
-        return np.ascontiguousarray(np.moveaxis(staged, (0, 1, 2), order))
-
-    concentration = by_cell(_rows_from_others(model, shape))
-    entered = np.bincount(data.next_state, minlength=problem.states)
-    # A state that the log never enters has no known payoff, and neither has one that pays two.
-    payoffs = np.zeros(problem.states)
-    payoffs[data.next_state] = data.payoffs
-    known = data.payoff_only and entered.all() and np.array_equal(payoffs[data.next_state], data.payoffs)
-    visits, means, scatter = _rewards_by_cell(model)
-    two_valued = data.two_valued and not known and data.noise is None and scatter.any()
-    std = data.scale * _cautious_std(model, visits, scatter)
-    if known:
-        prior = FittedPrior(concentration, data.scale * payoffs)
-    else:
-        moments = _means_from_others(model, shape, GroupMean(means, visits * (data.scale / std) ** 2), scatter == 0)
-        prior = FittedPrior(concentration, None, *(data.scale * by_cell(moment) for moment in moments))
-    likelihood, std = ("bernoulli", data.scale / 2) if two_valued else ("gaussian", std)
-    problem = replace(problem, reward_range=data.reward_range, reward_std=std, likelihood=likelihood)
-    return ChosenModel(prior, likelihood, std, problem, model.shared_stages, model.description)
+    fitted = PooledPosterior(model, np.zeros(len(steps.count), int), seeded(0))
+    others = fitted.estimate({name: part.from_others() for name, part in fitted.parts.items()})
+    others = jax.tree.map(lambda part: part[:stages], others)
+    untried = (model.visits == 0) & problem.available.any(0) & model.visits.any(-1, keepdims=True)
+    low, high = model.bounds.untried if untried.any() else model.bounds.means
+    std = model.reward_std or _cautious_std(model)
+    two_valued = reward_std is None and np.array_equal(np.unique(steps.reward), (low, high))
+    likelihood, std = ("bernoulli", (high - low) / 2) if two_valued else ("gaussian", std)
+    prior = FittedPrior(_concentration(model, others), None, *_reward_moments(model, others))
+    problem = replace(problem, reward_range=(low, high), reward_std=std, likelihood=likelihood)
+    return ChosenModel(prior, likelihood, std, problem, model.shared_stages, fitted.description)
 
 
-def _dense(model: PooledModel, depth: int, shape: list[int], values: np.ndarray) -> np.ndarray:
-    """A level's entries as a table over its groups and the next states."""
-    layout = model.layout
-    group, outcome, _ = layout.rows.entries[depth]
-    table = np.zeros((*shape[:depth], model.data.problem.states))
-    np.add.at(
-        table, (*(index[group] for index in layout.levels[depth].indices), model.data.next_state[outcome]), values
+def _concentration(model: LogModel, others: Estimate) -> np.ndarray:
+    """Rows over every next state. Endings go to the states in which the log's episodes ended, as often as they did."""
+    steps, ends = model.steps, others.ending
+    ended = steps.terminated & (steps.next_state >= 0)
+    last = np.zeros((model.problem.states,) * 2)
+    np.add.at(last, (steps.state[ended], steps.next_state[ended]), steps.count[ended])
+    last += (last.sum(0) + 1e-9) / (last.sum() + 1e-9 * len(last))
+    rows = (1 - ends.mean[..., None]) * others.moves + ends.mean[..., None] * (last / last.sum(1)[:, None])[:, None]
+    # One concentration must serve the ending and the move, so it is that of the less certain.
+    variance = np.maximum(others.move_variance, ends.variance / np.maximum(ends.noise, 1e-300))
+    strength = np.maximum(1 / variance - 1, _LEAST_STRENGTH)[..., None]
+    return np.maximum(strength * rows, _LEAST_STRENGTH**2 / rows.shape[-1])
+
+
+def _reward_moments(model: LogModel, others: Estimate) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of each cell's mean reward. An untried action's are flat over its range."""
+    ends, on, end = others[2:]
+    variance = (
+        (1 - ends.mean) ** 2 * on.variance + ends.mean**2 * end.variance + (on.mean - end.mean) ** 2 * ends.variance
     )
-    return table
+    surprise = np.ptp(model.bounds.single) / (model.visits + 1)
+    tried, flat = model.visits > 0, model.bounds.untried
+    return (
+        np.where(tried, others.parameters.rewards, np.mean(flat)),
+        np.where(tried, np.sqrt(variance + surprise**2), 10 * np.ptp(flat)),
+    )
 
 
-def _rows_from_others(model: PooledModel, shape: list[int]) -> np.ndarray:
-    """Each cell's Dirichlet parameters, from its parent less the cell's own tables. Axes are in the tree's order."""
-    given, last = PooledPosterior(model), len(shape)
-    counts = _dense(model, 0, shape, given.counts[0]) + 1
-    for depth in range(1, last):
-        pull = model.concentrations[depth - 1] * counts / counts.sum(-1, keepdims=True)
-        counts = _dense(model, depth, shape, given.counts[depth]) + pull[..., None, :]
-    others = np.maximum(counts[..., None, :] - _dense(model, last, shape, given.tables[last]), pull[..., None, None, :])
-    total = others.sum(-1, keepdims=True)
-    strength = np.maximum(diluted(total, model.concentrations[-1]), _LEAST_STRENGTH)
-    return np.maximum(strength * others / total, _LEAST_STRENGTH**2 / others.shape[-1])
-
-
-def _rewards_by_cell(model: PooledModel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The count, mean and scatter of whole rewards, whichever outcome they came with."""
-    data, layout = model.data, model.layout
-    rewards = data.steps.reward + data.payoffs[data.outcome]
-    return pooled(layout.cell[layout.rows.entry], layout.cell[-1] + 1, data.steps.count, rewards, data.steps.scatter)
-
-
-def _cautious_std(model: PooledModel, visits: np.ndarray, scatter: np.ndarray) -> float:
-    """One σ must serve every cell, so it is the noisiest cell's."""
-    data = model.data
-    if data.noise is not None:
-        return data.noise**0.5
-    if data.exact and scatter.sum() < _LEAST_STD**2:
-        return _LEAST_STD
-    return float(moderated(scatter, np.maximum(visits - 1, 0))[0].max() ** 0.5)
-
-
-def _means_from_others(
-    model: PooledModel, shape: list[int], seen: GroupMean, steady: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of each cell's mean reward, given the other cells' rewards."""
-    data, levels = model.data, model.layout.levels
-    parents, centre = [level.parent for level in levels[1:]], np.mean(data.reward_range) / data.scale
-    seen = seen._replace(mean=seen.mean - centre)
-    variances = model.variances if data.constant else cautious_variances(parents, seen, steady)
-    found, mean, variance = group_means(parents, seen, variances)[0], np.zeros(()), np.ones(())
-    tables = [np.zeros((2, *shape[:depth])) for depth in range(len(levels))]
-    for table, level, group_mean in zip(tables, levels, found, strict=True):
-        np.moveaxis(table, 0, -1)[level.indices] = np.transpose(group_mean)
-    for (above, known), (own, precision), spread in zip(tables, tables[1:], variances, strict=False):
-        weight = precision / (1 + spread * precision)
-        others = np.maximum(known[..., None] - weight, 0)
-        total = others + 1 / variance[..., None]
-        mean = ((mean / variance)[..., None] + (others > 0) * ((above * known)[..., None] - own * weight)) / total
-        variance = 1 / total + spread
-    # A cell that stands far from the others must not be pulled to them, as a normal's thin tails would do.
-    own, precision = tables[-1]
-    surprise = np.where(precision > 0, (own - mean) ** 2 - 4 / np.where(precision > 0, precision, 1), 0)
-    return mean + centre, np.sqrt(np.maximum(np.maximum(variance, surprise / 4), _LEAST_STD**2))
+def _cautious_std(model: LogModel) -> float:
+    """One σ must serve every cell, so it is the noisiest (state, action)'s, with its share of a surprise."""
+    steps = model.steps
+    cell = groups(steps.state, steps.action)
+    visits, _, scatter = pooled(cell, cell.max() + 1, steps.count, steps.reward, 0 * steps.count)
+    freedom = np.maximum(visits - 1, 0)
+    surprise, common = np.ptp(model.bounds.single) ** 2 / len(visits), scatter.sum() / max(freedom.sum(), 1)
+    return float(np.sqrt(((scatter + surprise + _POOLED_FREEDOM * common) / (freedom + _POOLED_FREEDOM)).max()))

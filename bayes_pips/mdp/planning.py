@@ -48,6 +48,19 @@ class Structure(NamedTuple):
     criterion: Criterion = FiniteHorizon()
 
 
+class NestedRows(NamedTuple):
+    """Rows that mix their `own` few outcomes with an `inherited` share of a `parent` row that cells have in common.
+
+    `own` is in this `layout`, or both are None. `inherited` is `(#stage, #state, #action)`, and the parent's axes
+    broadcast against it. Whatever a row lacks of 1 is the chance that the episode ends.
+    """
+
+    layout: Layout | None
+    own: Any
+    inherited: Any
+    parent: Any
+
+
 class Parameters(NamedTuple):
     """The part of a model that data inform: transition rows p and mean rewards μ."""
 
@@ -85,9 +98,18 @@ def values_ahead(structure: Structure, values: Float[Array, "stage state"]) -> A
     return ahead if ahead.ndim == 4 else ahead[:, None, None]
 
 
-def expect(structure: Structure, transitions: Array, stage: Array, next_values: Array) -> Float[Array, "state action"]:
-    """The expected value of each cell's outcome."""
-    return structure.layout.total(at_stage(transitions, stage) * outcome_values(structure, stage, next_values))
+def expect(
+    structure: Structure, transitions: Array | NestedRows, stage: Array, next_values: Array, power: int = 1
+) -> Float[Array, "state action"]:
+    """The expected value of each cell's outcome, or of its power."""
+    if not isinstance(transitions, NestedRows):
+        values = outcome_values(structure, stage, next_values)
+        return structure.layout.total(at_stage(transitions, stage) * (values if power == 1 else values**power))
+    layout, own, inherited, parent = transitions
+    above = at_stage(inherited, stage) * expect(structure, parent, stage, next_values, power)
+    if layout is None or own is None:
+        return above
+    return above + expect(structure._replace(layout=layout), own, stage, next_values, power)
 
 
 def backward(
@@ -142,6 +164,18 @@ def policy_value(structure: Structure, parameters: Parameters, policy: Int[Array
     return structure.initial @ plan(*one_action).v[0]
 
 
+def evaluate_weights(
+    structure: Structure, parameters: Parameters, weights: Float[Array, "#stage state action"]
+) -> Values:
+    """The values of a policy that takes its actions with these probabilities."""
+
+    def backup(stage: Array, next_values: Array) -> tuple[Array, Array]:
+        q = at_stage(parameters.rewards, stage) + expect(structure, parameters.transitions, stage, next_values)
+        return q, (q * at_stage(weights, stage)).sum(-1)
+
+    return backward(structure, backup, parameters.rewards.dtype)
+
+
 def optimal_policy(structure: Structure, parameters: Parameters) -> Int[Array, "stage state"]:
     return greedy(plan(structure, parameters).q, structure.available)
 
@@ -155,6 +189,20 @@ def arrivals(structure: Structure, stage: Array, flow: Float[Array, "state actio
     return jnp.zeros(len(structure.initial), flow.dtype).at[at_stage(successors, stage)].add(flow)
 
 
+def push(structure: Structure, transitions: Array | NestedRows, stage: Array, visits: Array) -> Float[Array, "state"]:
+    """The mass that visits to a stage's cells bring to each state of the next stage."""
+    cells = transitions.inherited if isinstance(transitions, NestedRows) else transitions
+    if structure.layout.owners is None:
+        visits = visits.sum(tuple(axis for axis in (0, 1) if cells.shape[axis + 1] == 1), keepdims=True)
+    if not isinstance(transitions, NestedRows):
+        return arrivals(structure, stage, structure.layout.spread(visits) * at_stage(transitions, stage))
+    layout, own, inherited, parent = transitions
+    above = push(structure, parent, stage, visits * at_stage(inherited, stage))
+    if layout is None or own is None:
+        return above
+    return above + push(structure._replace(layout=layout), own, stage, visits)
+
+
 def occupancy(
     structure: Structure, transitions: Array, policy: Array, sources: Float[Array, "stage state"]
 ) -> Float[Array, "stage state action"]:
@@ -162,7 +210,7 @@ def occupancy(
 
     def step(arrived: Array, stage: Array) -> tuple[Array, Array]:
         visits = (arrived + at_stage(sources, stage))[:, None] * at_stage(policy, stage)
-        return arrivals(structure, stage, structure.layout.spread(visits) * at_stage(transitions, stage)), visits
+        return push(structure, transitions, stage, visits), visits
 
     return jax.lax.scan(step, jnp.zeros_like(sources[0]), jnp.arange(len(sources)))[1]
 

@@ -190,7 +190,10 @@ class Assumptions:
             data = self.ending.modelled(data, self.shared)
             paid = np.isclose(data.reward, lookup(payoffs, data.indices), rtol=1e-6, atol=0)
             return not (paid | (data.next_state == UNKNOWN)).all()
-        return self.chosen.likelihood == "bernoulli" and not np.isin(data.reward, self.model.problem.reward_range).all()
+        if self.chosen.likelihood == "bernoulli":
+            return not np.isin(data.reward, self.model.problem.reward_range).all()
+        low, high = self.ordinary_rewards
+        return not self.declared.reward_std and bool(((data.reward < low) | (data.reward > high)).any())
 
     def require_plausible(self, knowledge: Knowledge, std: float | None = None) -> None:
         """Refuse a mean reward that is six standard errors outside the prior's range, by default whatever σ may be."""

@@ -1,4 +1,4 @@
-"""The default model for logs: cells borrow from their neighbours as much as the evidence allows.
+"""The model for logs: cells borrow from their neighbours, and the log says how much.
 
-It is NumPy on sparse data, because each log has a shape of its own and would otherwise compile.
+`model.py` states it in NumPyro. Its Gibbs sampler is NumPy, as each log has a shape of its own and would compile anew.
 """

@@ -1,128 +1,177 @@
-"""Transition rows as nested Dirichlets: each group's row is Dirichlet(concentration × its parent's row).
+"""The cells' distributions under a hierarchy's posterior, as tables for the planner."""
 
-A parent learns from its children's *tables*, the part of their counts that they are expected to have drawn from it
-(the Chinese restaurant franchise). Tables are replaced by their means, so no sampler runs.
-"""
-
-from collections.abc import Sequence
+import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import digamma, gammaln
 
-from bayes_pips.inference.pooled.nest import Level, search
+from bayes_pips.inference.pooled.gibbs import (
+    CONCENTRATIONS,
+    Draws,
+    Shrinkage,
+    own_shares,
+    prior_grids,
+    sample_hierarchy,
+    shrinkage,
+)
+from bayes_pips.inference.pooled.hierarchy import ACTION, Hierarchy, Level
+from bayes_pips.mdp.layout import Layout
+from bayes_pips.mdp.planning import NestedRows
 
-# Concentrations are powers of 2. A seen row is least certain near 2: far below it is fixed, far above its parent's.
-_POWERS, _CAUTIOUS = (-12, 18), 1
+# Rows are held in full if they have at most this many outcomes, or this many entries in all.
+_FEW_OUTCOMES, _FEW_ENTRIES = 16, 2**15
+_ATOMS = 4
 
 
-class Entries(NamedTuple):
-    """A level's distinct (group, outcome), in that order, each with its `parent` among the entries above."""
+class MeanRows(NamedTuple):
+    """`variance` is that of a cell's distribution against the other actions', in units of one outcome's variance."""
 
-    group: np.ndarray
-    outcome: np.ndarray
-    parent: np.ndarray
+    rows: Any
+    variance: np.ndarray
 
 
-class NestedRows:
-    """The layout of the counts. Every list has an item for each level, and `concentrations` for each but the root."""
+class RowPosterior:
+    """A hierarchy given its counts. Rows are `(#stage, state, action, outcome)`, or `NestedRows` if that is large."""
 
-    def __init__(self, levels: list[Level], cell: np.ndarray, outcome: np.ndarray) -> None:
-        """`entry` gives the last level's entry for each item of `cell` and `outcome`."""
-        self.levels, self.outcomes = levels, int(outcome.max()) + 1
-        distinct, self.entry = np.unique(cell * self.outcomes + outcome, return_inverse=True)
-        self.entries: list[Entries] = []
-        for level in reversed(levels):
-            group, outcome = np.divmod(distinct, self.outcomes)
-            distinct, parent = np.unique(level.parent[group] * self.outcomes + outcome, return_inverse=True)
-            self.entries.insert(0, Entries(group, outcome, parent))
+    def __init__(self, hierarchy: Hierarchy, counts: np.ndarray, generator: np.random.Generator) -> None:
+        self.hierarchy, self.counts, self.levels = hierarchy, counts, hierarchy.levels
+        self.states = sample_hierarchy(hierarchy, counts, generator)
+        cells, outcomes = math.prod(self.levels[-1].shape), hierarchy.outcomes
+        self.dense = outcomes <= _FEW_OUTCOMES or cells * outcomes <= _FEW_ENTRIES
+        listed = sum(len(level.node) + (1 + _ATOMS) * math.prod(level.shape) for level in self.levels)
+        self.size = cells * outcomes if self.dense else listed
 
-    def totals(self, depth: int, counts: np.ndarray) -> np.ndarray:
-        return np.bincount(self.entries[depth].group, counts, len(self.levels[depth].parent))
+    def draw(self, draws: np.ndarray, generator: np.random.Generator) -> Any:
+        """Rows for these draws of the sampler, along a first axis. Nested rows come one at a time, without it."""
+        states = [state.select(draws) for state in self.states]
+        if not self.dense:
+            return self._draw_nested(states, generator)
+        rows = self.hierarchy.possible
+        for level, state in zip(self.levels, states, strict=True):
+            pull = _concentrations(level, state, generator)[..., None] * rows
+            rows = dirichlet(pull + level.rows(state.counts, self.hierarchy.outcomes), generator)
+        return rows
 
-    def means(self, counts: Sequence[np.ndarray], concentrations: Sequence[float]) -> list[np.ndarray]:
-        """The posterior mean of each entry's probability, at the levels that `counts` covers. The root is flat."""
-        means = [(counts[0] + 1) / (counts[0].sum() + self.outcomes)]
-        for depth, own in enumerate(counts[1:], 1):
-            (group, _, parent), weight = self.entries[depth], concentrations[depth - 1]
-            means.append((own + weight * means[-1][parent]) / (self.totals(depth, own)[group] + weight))
-        return means
+    def means(self, counts: np.ndarray) -> list[MeanRows]:
+        """The posterior mean given each column of other counts."""
+        found = shrinkage(self.hierarchy, counts, self.states)
+        return [
+            self._mean([Shrinkage(*(part[:, [at]] for part in own)) for own in found]) for at in range(counts.shape[1])
+        ]
 
-    def tables(self, seen: np.ndarray, concentrations: Sequence[float]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Each level's counts, given the last level's, and the tables that each level passes up."""
-        means = None
-        for _ in range(3):
-            counts, tables = [seen], [seen[:0]]
-            for depth in range(len(self.levels) - 1, 0, -1):
-                own, parent = counts[0], self.entries[depth].parent
-                passed, many = np.minimum(own, 1), np.flatnonzero(own > 1)
-                if means is not None:
-                    pull = concentrations[depth - 1] * means[depth - 1][parent[many]]
-                    passed[many] = pull * (digamma(pull + own[many]) - digamma(pull))
-                tables.insert(1, passed)
-                counts.insert(0, np.bincount(parent, passed, len(self.entries[depth - 1].group)))
-            means = self.means(counts[:-1], concentrations)
-        return counts, tables
+    def _mean(self, found: list[Shrinkage]) -> MeanRows:
+        outcomes, tree = self.hierarchy.outcomes, self.hierarchy.tree
+        rows: Any = self.hierarchy.possible / self.hierarchy.possible.sum()
+        variance = np.zeros(())
+        for depth, (level, own) in enumerate(zip(self.levels, found, strict=True)):
+            inherited, shares = 1 - level.table(own.weight, 0.0)[0], own_shares(level, own)
+            if self.dense or not depth:
+                rows = level.rows(shares, outcomes)[0] + inherited[..., None] * rows
+            else:
+                rows = self._nested(depth, shares[:, 0], inherited, rows)
+            if ACTION in tree[:depth]:
+                variance = level.table(own.variance, self._new_variance(depth))[0] + inherited**2 * variance
+        return MeanRows(rows, variance)
+
+    def from_others(self) -> MeanRows:
+        """Each cell's distribution as the other cells foretell it, in full, with its whole variance."""
+        outcomes, found = self.hierarchy.outcomes, shrinkage(self.hierarchy, self.counts[:, None], self.states)
+        rows, variance = self.hierarchy.possible / self.hierarchy.possible.sum(), np.zeros(())
+        for depth, (level, own) in enumerate(zip(self.levels[:-1], found, strict=False)):
+            inherited = 1 - level.table(own.weight, 0.0)[0]
+            above, rows = rows, level.rows(own_shares(level, own), outcomes)[0] + inherited[..., None] * rows
+            variance = level.table(own.variance, self._new_variance(depth))[0] + inherited**2 * variance
+        leaves, strength = self.levels[-1], (1 / np.minimum(variance, 0.999) - 1)[..., None]
+        pull = strength * inherited[..., None] * above
+        others = np.maximum(strength * rows - leaves.rows(found[-1].tables, outcomes)[0], pull)
+        around = 1 / (others.sum(-1) + 1)
+        own_variance = leaves.table(found[-1].prior_variance, self._new_variance(-1))[0]
+        return MeanRows(others / others.sum(-1, keepdims=True), around + (1 - around) * own_variance)
+
+    def _new_variance(self, depth: int) -> float:
+        return float(self.states[depth].concentration_law @ (1 / (CONCENTRATIONS + 1)))
 
     @cached_property
-    def _siblings(self) -> list[tuple["_Earlier", "_Earlier"]]:
-        pairs = zip(self.levels, self.entries, strict=True)
-        return [(_Earlier(level.parent), _Earlier(entries.parent)) for level, entries in pairs]
+    def _layouts(self) -> list[tuple[Layout, np.ndarray]]:
+        return [
+            Layout.of(level.shape, (*np.unravel_index(level.nodes[level.node], level.shape), level.outcome))
+            for level in self.levels
+        ]
 
-    def log_evidence(self, seen: np.ndarray, concentrations: Sequence[float]) -> float:
-        """By the chain rule: each group is predicted from its earlier siblings, by a Dirichlet with its two moments."""
-        tables = self.tables(seen, concentrations)[1]
-        mean, strength = np.full(self.outcomes, 1 / self.outcomes), np.array([float(self.outcomes)])
-        for depth, weight in enumerate(concentrations, 1):
-            (group, _, parent), (groups, entries) = self.entries[depth], self._siblings[depth]
-            before = strength[self.levels[depth].parent]
-            known = before + groups.sums(self.totals(depth, tables[depth]))
-            mean = (before[group] * mean[parent] + entries.sums(tables[depth])) / known[group]
-            strength = diluted(known, weight)
-        pull, totals = strength[group] * mean, self.totals(depth, seen)
-        return float(
-            (gammaln(pull + seen) - gammaln(pull)).sum() - (gammaln(strength + totals) - gammaln(strength)).sum()
-        )
+    def _nested(self, depth: int, shares: np.ndarray, inherited: np.ndarray, parent: Any) -> NestedRows:
+        layout, positions = self._layouts[depth]
+        own = np.zeros(np.shape(layout.successors))  # type: ignore[arg-type]
+        own.flat[positions] = shares
+        return NestedRows(layout, own, inherited, parent)
 
-    def dependence(self, seen: np.ndarray) -> float:
-        """The z score of a test that cells with one parent have different rows. It rests on no prior.
+    def _draw_nested(self, states: list[Draws], generator: np.random.Generator) -> NestedRows:
+        """A row is exactly a Dirichlet mixture of its own outcomes and of G ~ Dirichlet(concentration × parent).
 
-        It counts the pairs of steps that agree in cell and outcome, against shuffling the outcomes among siblings.
+        G would be dense. In its place stands a mixture of the parent and a few atoms drawn from the parent, which has
+        G's mean and covariance.
         """
-        (_, _, above), (family, _, _), parent = self.entries[-1], self.entries[-2], self.levels[-1].parent
-        visits, merged = self.totals(-1, seen), np.bincount(above, seen)
-        total = np.bincount(parent, visits)
-        pairs = np.bincount(parent, visits * (visits - 1)) / np.maximum(total * (total - 1), 1)
-        excess = (seen * (seen - 1) / merged[above]).sum() - pairs[family] @ (merged - 1)
-        freedom = np.bincount(family, (1 - 1 / merged) * (1 - merged / total[family]))
-        variance = 2 * (pairs * (1 - pairs)) @ freedom
-        return float(excess / np.sqrt(variance)) if variance > 0 else 0.0
-
-    def fit(self, seen: np.ndarray) -> tuple[float, tuple[float, ...]]:
-        """The greatest log evidence, and cautious concentrations."""
-        found = search(
-            lambda powers: self.log_evidence(seen, np.exp2(powers).tolist()),
-            [5] * (len(self.levels) - 1),
-            _POWERS,
-            _CAUTIOUS,
-        )
-        return found.evidence, tuple(np.exp2(found.cautious).tolist())
+        root = self.levels[0].rows(states[0].counts, self.hierarchy.outcomes)[0]
+        rows: Any = dirichlet(self.hierarchy.possible + root, generator)
+        drawn = _DrawnRoot(rows.ravel())
+        for depth, (level, state) in enumerate(zip(self.levels[1:], states[1:], strict=True), 1):
+            drawn = own = _DrawnLevel(level, state, drawn, generator)  # type: ignore[assignment]
+            atoms = (np.arange(_ATOMS) < own.active[..., None]) * (own.share / own.active)[..., None]
+            rows = NestedRows(Layout(own.atoms), atoms, 1 - own.share, rows)  # type: ignore[arg-type]
+            rows = self._nested(depth, own.shares, own.inherited, rows)
+        return rows
 
 
-def diluted(strength: np.ndarray, concentration: float) -> np.ndarray:
-    """The total concentration that gives a row its variance, when its parent is a Dirichlet of that `strength`."""
-    return strength * concentration / (strength + concentration + 1)
+class _DrawnRoot(NamedTuple):
+    row: np.ndarray
+
+    def pick(self, cells: tuple[np.ndarray, ...], generator: np.random.Generator) -> np.ndarray:
+        return generator.choice(len(self.row), len(cells[0]), p=self.row)
 
 
-class _Earlier:
-    """Sums over the earlier items that have the same parent."""
+class _DrawnLevel:
+    """One draw of a level's nested rows, from which the level below can `pick` its atoms."""
 
-    def __init__(self, parent: np.ndarray) -> None:
-        self.order = np.argsort(parent, kind="stable")
-        self.first = np.searchsorted(parent[self.order], parent[self.order])
+    def __init__(self, level: Level, state: Draws, parent: Any, generator: np.random.Generator) -> None:
+        self.level, self.parent = level, parent
+        concentration = _concentrations(level, state, generator)[0]
+        seen, rest = generator.gamma(state.counts), generator.gamma(state.concentration) + 1e-300
+        total = level.totals(seen) + rest
+        self.shares, self.inherited = (seen / total[level.node])[:, 0], level.table(rest / total, 1.0)[0]
+        self.active = np.minimum(1 + concentration, _ATOMS).astype(int)
+        self.share = np.sqrt(self.active / (1 + concentration))
+        cells = tuple(np.indices(level.shape).reshape(3, -1).repeat(_ATOMS, 1))
+        self.atoms = parent.pick(cells, generator).astype(np.int32).reshape(*level.shape, _ATOMS)
 
-    def sums(self, values: np.ndarray) -> np.ndarray:
-        running, result = np.append(0, values[self.order].cumsum()), np.empty(len(values))
-        result[self.order] = running[:-1] - running[self.first]
-        return result
+    def pick(self, cells: tuple[np.ndarray, ...], generator: np.random.Generator) -> np.ndarray:
+        """An outcome from the row above each of these cells."""
+        level, node = self.level, np.ravel_multi_index(cells, self.level.shape, mode="clip")
+        uniform, inherited = generator.random(len(node)), self.inherited.ravel()[node]
+        picked = self.atoms.reshape(-1, _ATOMS)[node, generator.integers(self.active.ravel()[node])]
+        own, further = uniform >= inherited, uniform < inherited * (1 - self.share.ravel()[node])
+        seen, running = np.searchsorted(level.nodes, node[own]), np.append(0, self.shares.cumsum())
+        entry = np.searchsorted(running, running[level.first[seen]] + (uniform - inherited)[own], "right") - 1
+        picked[own] = level.outcome[np.minimum(entry, np.append(level.first, len(level.node))[seen + 1] - 1)]
+        picked[further] = self.parent.pick(tuple(index[further] for index in cells), generator)
+        return picked
+
+
+def _concentrations(level: Level, state: Draws, generator: np.random.Generator) -> np.ndarray:
+    """Those of the sampler, and at the nodes without data, draws given the level's spread."""
+    size = math.prod(level.shape)
+    if len(level.nodes) == size:
+        return level.table(state.concentration, 0.0)
+    running = prior_grids()[1].cumsum(-1)[:, :-1]
+    new = [
+        running[spread].searchsorted(uniforms)
+        for spread, uniforms in zip(state.spread, generator.random((len(state.spread), size)), strict=True)
+    ]
+    return level.table(state.concentration, CONCENTRATIONS[np.array(new)])
+
+
+def dirichlet(concentration: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Along the last axis, and in logarithms, as the gamma variates of a small concentration underflow."""
+    logs = np.log(generator.gamma(concentration + 1))
+    logs -= generator.standard_exponential(concentration.shape) / np.maximum(concentration, 1e-300)
+    weights = np.exp(logs - logs.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)

@@ -10,9 +10,9 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from bayes_pips.diagnostics.figures import label_rows, panels
-from bayes_pips.diagnostics.logs.decisions import PRIOR_ALONE
-from bayes_pips.diagnostics.logs.findings import Findings
 from bayes_pips.io.text import printable
+from bayes_pips.logs.decisions import PRIOR_ALONE
+from bayes_pips.logs.findings import Findings
 
 SIZE = (14, 4.6)
 _STATES, _CELLS, _ACTIONS, _LETTERS = 15, 10, 9, 24
@@ -33,12 +33,15 @@ def _short(label: object) -> str:
 def _values(analysis: Findings, ax: Axes) -> None:
     intervals = (analysis.behaviour_interval, analysis.policy_value_interval, analysis.value_interval)
     for row, interval in enumerate(intervals):
+        if analysis.withheld if row else analysis.behaviour.withheld:
+            ax.text(0.97, row + 0.2, "interval withheld", ha="right", transform=ax.get_yaxis_transform())
+            continue
         ax.plot(interval(0.9), [row, row], "|-", color="C0", markersize=12)
         ax.plot(interval(0.5), [row, row], color="C0", linewidth=6, solid_capstyle="butt")
     ax.plot([analysis.behaviour_value, analysis.value], [0, 1], "o", color="black", markerfacecolor="white")
     label_rows(ax, ["logged behaviour", "recommended", "optimal"])
     ax.xaxis.set_major_locator(MaxNLocator(5))
-    ax.set(xlabel="expected return", title="Value: 50% and 90% intervals")
+    ax.set(xlabel="expected return", title="A check failed" if analysis.withheld else "Value: 50% and 90% intervals")
 
 
 def _policy(analysis: Findings, ax: Axes) -> None:
@@ -83,8 +86,14 @@ def _policy(analysis: Findings, ax: Axes) -> None:
 def _next_episodes(analysis: Findings, ax: Axes) -> None:
     cells = analysis.next_episodes[:_CELLS]
     ax.set_title("Where to spend the next episodes")
-    if not len(cells):
-        ax.text(0.5, 0.5, "No decision is in doubt.", ha="center", transform=ax.transAxes)
+    if analysis.withheld or not len(cells):
+        ax.text(
+            0.5,
+            0.5,
+            "Withheld." if analysis.withheld else "No decision is in doubt.",
+            ha="center",
+            transform=ax.transAxes,
+        )
         ax.set_axis_off()
         return
     names = [name for name in ("stage", "state", "action") if name in cells]

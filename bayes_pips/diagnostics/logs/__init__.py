@@ -1,1 +1,0 @@
-"""The analysis of a log of episodes, and its report."""

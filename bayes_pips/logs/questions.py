@@ -1,0 +1,149 @@
+"""The analyst's own questions of a log: other policies, a simpler one, and more episodes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from bayes_pips.checks import whole_number
+from bayes_pips.io import text
+from bayes_pips.io.files import FilePath
+from bayes_pips.io.labels import listing
+from bayes_pips.io.policies import read_policy, spelled_out
+from bayes_pips.logs import decisions
+from bayes_pips.logs.claims import PolicyValue, Quantity
+from bayes_pips.logs.findings import Findings
+from bayes_pips.logs.one_rule import best_rule
+from bayes_pips.logs.one_step import Score
+from bayes_pips.logs.value_draws import policy_draws
+from bayes_pips.precision import in_float64
+
+Otherwise = Literal["behaviour", "recommended"] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OneRule:
+    """A `policy` of shape `(state,)`, its `table` in labels, its `value`, and its `cost` beside the recommendation."""
+
+    policy: np.ndarray
+    table: pd.DataFrame
+    value: PolicyValue
+    cost: Quantity
+
+    def export(self, path: FilePath) -> None:
+        text.export(self.table, path)
+
+    def __repr__(self) -> str:
+        return f"One rule for each state is worth {self.value}, and costs {self.cost}."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast:
+    """Means over what so many more `episodes` may show, if their actions have the probabilities in `table`.
+
+    `gain` is how much better the recommendation would be than the present one, and `loss` how far from optimal.
+    """
+
+    episodes: int
+    error_probability: float
+    gain: float
+    loss: float
+    table: pd.DataFrame
+
+    def export(self, path: FilePath) -> None:
+        text.export(self.table, path)
+
+    def __repr__(self) -> str:
+        if math.isnan(self.gain):
+            return f"What {self.episodes:,} more episodes would buy is withheld, as a check failed."
+        return (
+            f"After {self.episodes:,} more episodes, expect a recommendation that is better by {self.gain:.2g} and "
+            f"{self.loss:.2g} from optimal, with an error probability of {self.error_probability:.0%}."
+        )
+
+
+class Questions(Findings):
+    def evaluate(self, policy: Any, *, otherwise: Otherwise = None) -> PolicyValue:
+        """The value of a policy that was fixed without looking at this log's outcomes.
+
+        Args:
+            policy: An action's label, a mapping from states or (stage, state) to an action or to `{action: chance}`,
+                a function of stage and state, a table or its file, or an array of indices or of probabilities.
+            otherwise: Where it says nothing, follow the logged "behaviour" or the "recommended" policy.
+        """
+        return self._evaluated([policy], otherwise)[0][0]
+
+    def compare(self, policies: Mapping[str, Any], *, otherwise: Otherwise = None, level: float = 0.9) -> pd.DataFrame:
+        """A row for each named policy: its value, its lead over the first, and its chance of being their best."""
+        if not isinstance(policies, Mapping) or not policies:
+            raise ValueError("compare takes a mapping from names to policies, such as {'always treat': 'treat'}.")
+        values, scores = self._evaluated(list(policies.values()), otherwise)
+        draws, rows = np.array([value.draws for value in values]), []
+        best = draws >= draws.max(0) - self.tolerance
+        for value, score, chance in zip(values, scores, (best / best.sum(0)).mean(1), strict=True):
+            lead = self._difference(value, values[0], self._log.in_sample.mean(score.less(scores[0])))
+            figures = (value.value, *value.interval(level), value.beats_behaviour, lead.value, *lead.interval(level))
+            rows.append((*figures, math.nan if self.withheld else chance))
+        columns = ["value", "low", "high", "beats_behaviour", "lead", "lead_low", "lead_high", "chance_best"]
+        return text.TextFrame(rows, pd.Index(list(policies), name="policy", tupleize_cols=False), columns)
+
+    @in_float64
+    def _evaluated(self, policies: list[Any], otherwise: Otherwise) -> tuple[list[PolicyValue], list[Score]]:
+        log, tables = self._log, np.array([self._weights(policy, otherwise) for policy in policies])
+        scores, behaviour = list(map(self._fixed_score, tables)), self._fixed_score(self._behaviour)
+        values = []
+        for weights, draws, score in zip(tables, policy_draws(log, tables, len(self.values)), scores, strict=True):
+            means = map(log.in_sample.mean, (score, score.less(behaviour)))
+            # The recommendation, read back from its export, was still chosen on this log.
+            recommended = otherwise == "recommended" or np.allclose(draws, self.recommended.draws, 0, self.tolerance)
+            values.append(self._chosen_like(draws, weights) if recommended else self._policy_value(draws, means))
+        return values, scores
+
+    def _chosen_like(self, draws: np.ndarray, weights: np.ndarray) -> PolicyValue:
+        """Held out, a policy's forerunners follow the recommendation's wherever it follows the recommendation."""
+        log = self._log
+        same = (weights == log.weights(self.policy)).all(-1, keepdims=True)
+        earlier = (np.where(same, log.weights(log.recommended(estimate).policy), weights) for estimate in log.earlier)
+        return self._chosen_value(draws, weights, log.held_out.score(log.earlier, earlier))
+
+    def _weights(self, policy: Any, otherwise: Otherwise) -> np.ndarray:
+        if otherwise not in (None, "behaviour", "recommended"):
+            raise ValueError(f"otherwise must be 'behaviour' or 'recommended', not {otherwise!r}.")
+        log, given = self._log, read_policy(policy, self.statistics)
+        silent: Any = ~given.any(-1)
+        weights = np.where(
+            silent[..., None], log.weights(self.policy) if otherwise == "recommended" else self._behaviour, given
+        )
+        met = silent & log.experience.steps.any(-1) & log.followed(weights).visits.any(-1)
+        if otherwise is None and met.any():
+            states = listing([self.statistics.problem.labels.states[at] for at in np.flatnonzero(met.any(0))], 5)
+            raise ValueError(
+                f"The policy gives no action in the states {states}, first at stage {met.any(1).argmax()}. "
+                "Add them, or pass otherwise='behaviour' or 'recommended'."
+            )
+        return weights
+
+    @in_float64
+    def one_rule(self) -> OneRule:
+        """The best policy that takes one action in each state at every stage, and what that simplicity costs."""
+        log, (rule, policy) = self._log, best_rule(self._log, self._log.estimate)
+        score = log.held_out.score(log.earlier, (log.weights(best_rule(log, estimate)[1]) for estimate in log.earlier))
+        weights = log.weights(policy)
+        value = self._chosen_value(policy_draws(log, weights[None], len(self.values))[0], weights, score)
+        cost = self._difference(self.recommended, value, log.held_out.mean(self._held_out.less(score)))
+        table = decisions.rule_table(log.experience, rule, log.followed(weights).visits)
+        return OneRule(rule, spelled_out(table, self.statistics), value, cost)
+
+    @in_float64
+    def forecast(self, episodes: int) -> Forecast:
+        """What so many more episodes of `exploration` would buy."""
+        table = spelled_out(decisions.probability_table(self._log.experience, self.exploration), self.statistics)
+        episodes = whole_number("episodes", episodes)
+        if self.withheld:
+            return Forecast(episodes, math.nan, math.nan, math.nan, table)
+        losses, gains = self._forecaster.after(episodes)
+        errors = losses > self.epsilon + self.tolerance
+        return Forecast(episodes, float(errors.mean()), max(float(gains.mean()), 0.0), float(losses.mean()), table)
