@@ -123,6 +123,14 @@ def levels(seed: int) -> bp.MDP:
     return bp.MDP(rows, rewards, horizon=30, terminated=np.arange(9) == 8, reward_std=0)
 
 
+def health(seed: int) -> bp.MDP:
+    """A step pays if it leads to one of two healthy states, which tend to last. Reward and next value go together."""
+    generator, healthy = np.random.default_rng(seed), np.arange(4) < 2
+    chance = np.where(healthy, 0.7, 0.2)[:, None, None] + generator.uniform(0, 0.15, (4, 2, 1))
+    rows = np.where(healthy, chance, 1 - chance) / 2
+    return bp.MDP(rows, np.broadcast_to(1.0 * healthy, (1, *rows.shape)), horizon=6, reward_std=0)
+
+
 def one_untried(mdp: bp.MDP, seed: int) -> np.ndarray:
     """Uniform, but for one action in each of two states."""
     generator, weights = np.random.default_rng(seed), np.ones((mdp.states, mdp.actions))
@@ -177,6 +185,7 @@ FAMILIES = {
     "rare_actions": Family(usual_care, 3_000, habit(0.1), _ONE_STEP, clicks),
     "rare_reward": Family(lambda _: bandit(np.array([[0.01, 0.04]])), 80, dropped=_ONE_STEP, noise=safe_or_risky),
     "sparse_rewards": Family(levels, 300),
+    "next_state_pays": Family(health, 600),
     "skewed": Family(random(4, 3, 3, stationary=True, reward_std=0), 300, noise=purchases),
     "untried": Family(random(4, 3, 3, stationary=True, reward_std=0), 500, one_untried, noise=clicks, listed=True),
     **GARNETS,

@@ -101,6 +101,6 @@ def test_the_command_answers_them(log, analysis, tmp_path, monkeypatch):
     assert len(pd.read_csv("rule.csv")) == 4 and report["more_episodes"]["episodes"] == 500
     np.testing.assert_allclose(pd.read_csv("next.csv").groupby(["stage", "state"])["probability"].sum(), 1)
     text = CliRunner().invoke(main, command).stdout
-    assert all(title in text for title in ("Your policies", "One rule for each state", "After 500 more episodes"))
+    assert all(title in text for title in ("Your policies", "A simpler policy", "After 500 more episodes"))
     result = CliRunner().invoke(main, ["analyze", "log.parquet", "--policy", "phone"])
     assert result.exit_code == 1 and "neither a file nor one of" in result.stderr

@@ -149,6 +149,18 @@ def test_a_mean_reward_has_its_standard_error_and_keeps_its_bounds(kind):
     assert rewards.min() <= draws.min() and draws.max() <= rewards.max()
 
 
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_a_reward_that_goes_with_its_next_state_errs_with_the_row(noise):
+    mdp = log_families.health(0)
+    log = simulate_log(mdp, np.full((4, 2), 0.5), 3000, 0)
+    log["reward"] += np.random.default_rng(0).normal(0, noise, len(log))
+    posterior, values = posterior_of(bp.read_episodes(log), True), np.array([3.0, 3, 0, 0])
+    (_, _, goes_on, rows), rewards = next(posterior.batches(np.random.default_rng(0)))
+    stderr = (log["reward"] + values[log["next_state"]]).groupby([log["state"], log["action"]]).sem().to_numpy()
+    assert ("reward_going_on" in posterior.model.parts) == bool(noise)
+    assert ((rewards + goes_on * (rows @ values)).std(0).ravel() / stderr).mean() == pytest.approx(1, abs=0.1)
+
+
 def test_rewards_without_noise_are_known_from_one_visit():
     means, arms = np.random.default_rng(0).random(20), np.repeat(np.arange(20), [1] + [300] * 19)
     estimate = posterior_of(one_step(arms, means[arms])).estimates()[0].reward_going_on

@@ -7,6 +7,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from bayes_pips.checks import number
 from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.inference.estimate import Estimate
@@ -88,6 +89,7 @@ def choose_model(
         shared_stages: Whether stages share their parameters. By default the evidence decides.
         reward_std: σ. By default the rewards show it.
     """
+    reward_std = None if reward_std is None else number("reward_std", reward_std, positive=True)
     steps = steps_of(statistics, reward_std)
     model, problem = LogModel(statistics, steps, shared_stages, reward_std), statistics.problem
     stages = 1 if model.shared_stages else problem.horizon
@@ -98,7 +100,7 @@ def choose_model(
     )
     fitted = PooledPosterior(model, np.zeros(len(steps.count), int), seeded(0))
     others = fitted.estimate({name: part.from_others() for name, part in fitted.parts.items()})
-    others = jax.tree.map(lambda part: part[:stages], others)
+    others = jax.tree.map(lambda part: part[:stages] if part.ndim > 1 else part, others)
     untried = (model.visits == 0) & problem.available.any(0) & model.visits.any(-1, keepdims=True)
     low, high = model.bounds.untried if untried.any() else model.bounds.means
     std = model.reward_std or _cautious_std(model)
@@ -106,7 +108,7 @@ def choose_model(
     likelihood, std = ("bernoulli", (high - low) / 2) if two_valued else ("gaussian", std)
     prior = FittedPrior(_concentration(model, others), None, *_reward_moments(model, others))
     problem = replace(problem, reward_range=(low, high), reward_std=std, likelihood=likelihood)
-    return ChosenModel(prior, likelihood, std, problem, model.shared_stages, fitted.description)
+    return ChosenModel(prior, likelihood, std, problem, model.shared_stages, model.description)
 
 
 def _concentration(model: LogModel, others: Estimate) -> np.ndarray:
@@ -125,7 +127,8 @@ def _concentration(model: LogModel, others: Estimate) -> np.ndarray:
 
 def _reward_moments(model: LogModel, others: Estimate) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of each cell's mean reward. An untried action's are flat over its range."""
-    ends, on, end = others[2:]
+    moves, move_variance, payoffs, ends, on, end = others
+    on = on._replace(variance=on.variance + (moves @ payoffs**2 - (moves @ payoffs) ** 2).clip(0) * move_variance)
     variance = (
         (1 - ends.mean) ** 2 * on.variance + ends.mean**2 * end.variance + (on.mean - end.mean) ** 2 * ends.variance
     )

@@ -20,11 +20,13 @@ class Moments(NamedTuple):
 class Estimate(NamedTuple):
     """A step ends its episode by chance, pays a reward that depends on whether it did, and otherwise `moves`.
 
-    `move_variance` is a row's posterior variance, in units of one outcome's.
+    `move_variance` is a row's posterior variance, in units of one outcome's. The mean reward for going on includes the
+    next states' `payoffs`, but its variance and noise do not.
     """
 
     moves: Any
     move_variance: Any
+    payoffs: Any
     ending: Moments
     reward_going_on: Moments
     reward_ending: Moments
@@ -37,9 +39,10 @@ class Estimate(NamedTuple):
 
     def backup(self, structure: Structure, stage: Array, next_values: Array) -> Moments:
         """Each cell's Q, with the variance that its own parameters give it."""
-        ends, on, end = (Moments(*(at_stage(part, stage) for part in own)) for own in self[2:])
-        ahead, square = (expect(structure, self.moves, stage, next_values, power) for power in (1, 2))
-        spread, gap, goes_on = (square - ahead**2).clip(0), on.mean + ahead - end.mean, 1 - ends.mean
+        ends, on, end = (Moments(*(at_stage(part, stage) for part in own)) for own in self[3:])
+        ahead = expect(structure, self.moves, stage, next_values)
+        first, second = (expect(structure, self.moves, stage, next_values + self.payoffs, power) for power in (1, 2))
+        spread, gap, goes_on = (second - first**2).clip(0), on.mean + ahead - end.mean, 1 - ends.mean
         variance = goes_on**2 * (on.variance + spread * at_stage(self.move_variance, stage))
         return Moments(
             end.mean + goes_on * gap,

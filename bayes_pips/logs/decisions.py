@@ -76,9 +76,9 @@ def rule_table(experience: Experience, rule: np.ndarray, visits: np.ndarray) -> 
     )
 
 
-def probability_table(experience: Experience, weights: np.ndarray) -> pd.DataFrame:
+def probability_table(experience: Experience, weights: np.ndarray, visits: np.ndarray) -> pd.DataFrame:
     cells = np.nonzero(weights * experience.decisions[..., None])
-    return experience.frame(cells, probability=weights[cells]).drop(columns="visits")
+    return experience.frame(cells, probability=weights[cells], reach=visits.sum(-1)[cells[:2]]).drop(columns="visits")
 
 
 def _largest_first(values: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -56,9 +56,8 @@ class Findings:
         self._held_out = log.held_out.score(log.earlier, earlier)
         self.recommended = self._chosen_value(self.values["recommended"].to_numpy(), weights, self._held_out)
         self.table = decisions.policy_table(log.experience, self.policy, reach, contest, self.withheld)
-        self.doubts = decisions.doubt_table(log.experience, self.policy, reach, contest, self.tolerance)[
-            : 0 if self.withheld else None
-        ]
+        doubts = decisions.doubt_table(log.experience, self.policy, reach, contest, self.tolerance)
+        self.doubts = doubts[:0] if self.withheld else doubts
         self.prior_alone = decisions.prior_alone_table(self.table)
 
     def _default_epsilon(self, visits: np.ndarray) -> float:
@@ -153,12 +152,12 @@ class Findings:
     def value_interval(self, level: float = 0.9) -> tuple[float, float]:
         """For the optimal value V*.
 
-        A maximum over noisy values runs high, so the posterior of V* gives a safe upper end but not a lower one.
-        V* is at least the recommendation's value, whose interval gives that.
+        V* is the recommendation's value plus its loss. A maximum over noisy values runs high, so the posterior of V*
+        gives no safe lower end, and the loss is taken as 0 there.
         """
-        low, high = self.policy_value_interval(level)
-        optimal = quantiles(self.values["optimal"].to_numpy(), level)[1] + self.tolerance
-        return low, min(max(high, optimal), self.recommended.limits[1])
+        (low, high), optimal = self.policy_value_interval(level), self.values["optimal"].to_numpy()
+        high += float(np.median(optimal - self.recommended.draws))
+        return low, min(max(high, quantiles(optimal, level)[1] + self.tolerance), self.recommended.limits[1])
 
     @property
     def error_probability(self) -> float:

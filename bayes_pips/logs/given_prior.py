@@ -80,4 +80,4 @@ def _estimate(given: Posterior) -> Estimate:
     of_one_outcome = np.maximum(layout.total(mean.transitions * (1 - mean.transitions)), 1e-12)
     never, noise = Moments(*np.zeros((3, 1, *mean.rewards.shape[1:]))), np.full(mean.rewards.shape, given.reward_std**2)
     paid = Moments(mean.rewards, rewards / draws, noise)
-    return Estimate(mean.transitions, layout.total(rows / draws) / of_one_outcome, never, paid, never)
+    return Estimate(mean.transitions, layout.total(rows / draws) / of_one_outcome, 0.0, never, paid, never)

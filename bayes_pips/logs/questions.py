@@ -140,8 +140,9 @@ class Questions(Findings):
     @in_float64
     def forecast(self, episodes: int) -> Forecast:
         """What so many more episodes of `exploration` would buy."""
-        table = spelled_out(decisions.probability_table(self._log.experience, self.exploration), self.statistics)
-        episodes = whole_number("episodes", episodes)
+        episodes, log = whole_number("episodes", episodes), self._log
+        table = decisions.probability_table(log.experience, self.exploration, log.followed(self.exploration).visits)
+        table = spelled_out(table, self.statistics)
         if self.withheld:
             return Forecast(episodes, math.nan, math.nan, math.nan, table)
         losses, gains = self._forecaster.after(episodes)

@@ -109,10 +109,9 @@ def _next_episodes(analysis: Findings) -> Section:
         return Section("Next episodes", [f"None are needed to bring {target}."])
     forecast = f"Even thousands of times this log would not bring {target}. Try a larger ε."
     if needed:
-        forecast = f"About {needed:,} more, spread as below, would more likely than not bring {target}."
+        forecast = f"Plan for about {needed:,} more, spread as below, to bring {target}. Clear leads would take fewer."
     if needed and analysis.episodes_if_tied != needed:
-        most = f"about {analysis.episodes_if_tied:,}" if analysis.episodes_if_tied else "any number"
-        forecast += f" If the close calls prove to be ties, it could take {most}."
+        forecast += f" Ties could take {f'about {tied:,}' if (tied := analysis.episodes_if_tied) else 'any number'}."
     return Section("Next episodes", [forecast], analysis.next_episodes[:_ROWS])
 
 
@@ -131,13 +130,16 @@ def _comparison(analysis: Findings, table: pd.DataFrame) -> Section:
 def _one_rule(rule: OneRule) -> Section:
     table = rule.table.sort_values("visits_per_episode", ascending=False, kind="stable")
     shown = table[["state", "action", "visits", "visits_per_episode", "departs"]][:_POLICY_ROWS]
-    return Section("One rule for each state", [repr(rule), *_shown(table, _POLICY_ROWS, "states")], shown)
+    return Section("A simpler policy", [repr(rule), *_shown(table, _POLICY_ROWS, "states")], shown)
 
 
 def _forecast(forecast: Forecast) -> Section:
-    shown = forecast.table[["stage", "state", "action", "probability"]][:_POLICY_ROWS]
+    table = forecast.table.sort_values("reach", ascending=False, kind="stable")
+    shown = table[["stage", "state", "action", "probability"]][:_POLICY_ROWS]
     return Section(
-        "More episodes", [repr(forecast), *_shown(forecast.table, _POLICY_ROWS, "action probabilities")], shown
+        "More episodes",
+        [repr(forecast), *_shown(forecast.table, _POLICY_ROWS, "action probabilities, where episodes go most")],
+        shown,
     )
 
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
-from bayes_pips.checks import number
 from bayes_pips.inference.distributions import SparseDirichlet
 from bayes_pips.inference.pooled.dependence import Dependence, dependence, groups
 from bayes_pips.inference.pooled.hierarchy import ACTION, SHARED, STAGE, STATE, Hierarchy, Tree
-from bayes_pips.inference.pooled.rewards import Bounds, dispersion, knots_of, split
+from bayes_pips.inference.pooled.rewards import Bounds, dispersion, knots_of, payoffs_of, split
+from bayes_pips.inference.pooled.rows import row_means
 from bayes_pips.inference.pooled.steps import select
 from bayes_pips.mdp.logged import LoggedSteps
 from bayes_pips.mdp.problem import Problem
@@ -25,6 +25,12 @@ from bayes_pips.mdp.statistics import Statistics
 # shared only at odds of this much in favour. Otherwise the model integrates over how much they differ.
 LOG_ODDS = math.log(5)
 REWARDS = ("reward_going_on", "reward_ending")
+WORDS = {
+    "transitions": "next states",
+    "ending": "chances of ending",
+    "reward_going_on": "rewards",
+    "reward_ending": "final rewards",
+}
 
 
 class Part(NamedTuple):
@@ -43,16 +49,15 @@ class Part(NamedTuple):
     def counts(self, block: np.ndarray) -> np.ndarray:
         """`(entry, block)`, for each step's block."""
         entries, blocks = len(self.hierarchy.levels[-1].node), block.max() + 1
-        return np.bincount(self.hierarchy.entry * blocks + block[self.rows], self.weights, entries * blocks).reshape(
-            -1, blocks
-        )
+        place = self.hierarchy.entry * blocks + block[self.rows]
+        return np.bincount(place, self.weights, entries * blocks).reshape(-1, blocks)
 
 
 class LogModel:
     """Called with the problem, it is a NumPyro model. Its `transitions` are those of the steps that go on.
 
-    The log sets what outcomes there are, the rewards' knots and dispersion, and the order of each tree. A part that
-    never varies is `fixed`.
+    The log sets what outcomes there are, the rewards' knots and dispersion, the `payoffs` that next states add to them,
+    and the order of each tree. A part that never varies is `fixed`.
     """
 
     def __init__(
@@ -63,7 +68,7 @@ class LogModel:
         if statistics.stationary and shared_stages is not None and not shared_stages:
             raise ValueError("This log has no episode or step column, so its stages must be shared.")
         self.problem, self.steps, self._shared = statistics.problem, steps, shared_stages
-        self.reward_std = None if reward_std is None else number("reward_std", reward_std, positive=True)
+        self.reward_std = reward_std
         horizon, states, actions = self.problem.available.shape
         cell = steps.state.astype(int) * actions + steps.action
         self.visits = np.bincount(cell, steps.count, states * actions).reshape(1, states, actions)
@@ -79,8 +84,9 @@ class LogModel:
         self.fixed = dict.fromkeys(("ending", *REWARDS), 0.0)
         self.parts = {"transitions": self._moves(~steps.terminated & (steps.next_state >= 0) & (horizon > 1))}
         self._add_ending(told)
-        for name, rows in zip(REWARDS, (~ended, ended), strict=True):
-            self._add_rewards(name, np.flatnonzero(rows))
+        self.payoffs = self._payoffs(select(steps, ~ended))
+        self._add_rewards("reward_going_on", np.flatnonzero(~ended), self.payoffs)
+        self._add_rewards("reward_ending", np.flatnonzero(ended), 0 * self.payoffs)
         self.cut_at_horizon &= bool(ended.any())
         # A surprise ends the episode if the rewards nearest to it always did, or if going on could only cost.
         lowest, highest = (ended[steps.reward == end].all() for end in (steps.reward.min(), steps.reward.max()))
@@ -109,8 +115,20 @@ class LogModel:
         hierarchy = Hierarchy(tree, self.problem.available.shape, possible, steps[1:4], outcome)
         return Part(hierarchy, rows, steps.count, np.arange(len(possible)), 1.0, log_odds)
 
-    def _add_rewards(self, name: str, rows: np.ndarray) -> None:
+    def _payoffs(self, steps: LoggedSteps) -> np.ndarray:
+        """A reward that goes with its next state errs together with the row, which independent parts would miss."""
+        if self.problem.horizon > 1 and len(steps.count) and (steps.next_state >= 0).all() and np.ptp(steps.reward):
+            cell = groups(steps.stage, steps.state, steps.action)
+            if dependence(cell, steps.next_state, steps.reward / np.ptp(steps.reward), steps.count).log_odds > LOG_ODDS:
+                return payoffs_of(steps, self.problem.states)
+        return np.zeros(self.problem.states)
+
+    def _add_rewards(self, name: str, rows: np.ndarray, payoffs: np.ndarray) -> None:
         steps = select(self.steps, rows)
+        if payoffs.any():
+            # Rounding must not make a rest that never varies seem to.
+            rest, unit = steps.reward - payoffs[steps.next_state], 1e-9 * np.ptp(steps.reward)
+            steps = steps._replace(reward=rest[0] + ((rest - rest[0]) / unit).round() * unit)
         if not len(rows) or len(knots := knots_of(steps, self.reward_std)) == 1:
             self.fixed[name] = float(steps.reward[:1].sum())
             return
@@ -145,6 +163,16 @@ class LogModel:
         return all(part.hierarchy.tree == SHARED for part in self.parts.values())
 
     @property
+    def description(self) -> list[str]:
+        staged = ", ".join(WORDS[name] for name, part in self.parts.items() if part.hierarchy.tree != SHARED)
+        return [
+            f"Stages may differ in their {' and '.join(staged.rsplit(', ', 1))}."
+            if staged
+            else "Stages share their parameters.",
+            "Rewards are taken to lie from {:.4g} to {:.4g}.".format(*self.bounds.single),
+        ]
+
+    @property
     def surprise_prior(self) -> np.ndarray:
         """Pseudo-counts of the low and the high bound (Riou and Honda, 2020), `(1, state, action, 2)`.
 
@@ -166,6 +194,8 @@ class LogModel:
     def mean_of(self, name: str, parts: dict[str, Any], xp: Any = np) -> Any:
         """A part's mean in each cell, from the distributions of the `parts` that vary."""
         mean = parts[name] @ self.parts[name].values if name in self.parts else self.fixed[name]
+        if name == "reward_going_on" and self.payoffs.any():
+            return mean + row_means(parts["transitions"], self.payoffs)
         if name == "ending" and self.cut_at_horizon:
             return xp.where(np.arange(self.problem.horizon)[:, None, None] < self.problem.horizon - 1, mean, 1.0)
         return mean

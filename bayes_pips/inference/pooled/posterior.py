@@ -10,17 +10,10 @@ import numpy as np
 
 from bayes_pips.inference.estimate import Estimate, Moments
 from bayes_pips.inference.pooled.hierarchy import AXES, SHARED
-from bayes_pips.inference.pooled.model import LOG_ODDS, REWARDS, LogModel
+from bayes_pips.inference.pooled.model import LOG_ODDS, REWARDS, WORDS, LogModel
 from bayes_pips.inference.pooled.rows import MeanRows, RowPosterior, dirichlet
 from bayes_pips.inference.samplers import batch_size
 from bayes_pips.mdp.planning import NestedRows, Parameters, Structure
-
-_WORDS = {
-    "transitions": "next states",
-    "ending": "chances of ending",
-    "reward_going_on": "rewards",
-    "reward_ending": "final rewards",
-}
 
 
 class PooledPosterior:
@@ -55,12 +48,14 @@ class PooledPosterior:
         def moments(name: str) -> Moments:
             mean, variance, noise = model.mean_of(name, rows), np.zeros(()), np.zeros(())
             if name in means:
-                spread = (rows[name] * (model.parts[name].values - np.expand_dims(mean, -1)) ** 2).sum(-1)
+                values = model.parts[name].values
+                spread = (rows[name] * (values - (rows[name] @ values)[..., None]) ** 2).sum(-1)
                 variance, noise = spread * means[name].variance, spread * model.parts[name].noise
             return Moments(*(np.broadcast_to(part, self._cells) for part in (mean, variance, noise)))
 
         moves = means["transitions"]
-        return Estimate(moves.rows, np.broadcast_to(moves.variance, self._cells), *map(moments, ("ending", *REWARDS)))
+        variance = np.broadcast_to(moves.variance, self._cells)
+        return Estimate(moves.rows, variance, model.payoffs, *map(moments, ("ending", *REWARDS)))
 
     def batches(self, generator: np.random.Generator) -> Iterator[Parameters]:
         model, dense = self.model, self.parts["transitions"].dense
@@ -80,16 +75,13 @@ class PooledPosterior:
 
     @property
     def description(self) -> list[str]:
-        """What was found, in sentences."""
-        model = self.model
-        staged = [_WORDS[name] for name, part in model.parts.items() if part.hierarchy.tree != SHARED]
-        lines = [f"Stages may differ in their {' and '.join(staged)}." if staged else "Stages share their parameters."]
+        lines = [self.model.description[0]]
         for name, part in self.parts.items():
-            if name != "transitions" or model.problem.horizon > 1:
-                levels = zip(part.hierarchy.tree, part.states[1:], strict=True)
-                pulls = [
-                    f"{np.median(state.concentration) * model.parts[name].noise:,.2g} among {AXES[axis]}s"
-                    for axis, state in levels
-                ]
-                lines.append(f"Pooling of the {_WORDS[name]} is typically worth so many steps: {', '.join(pulls)}.")
-        return [*lines, "Rewards are taken to lie from {:.4g} to {:.4g}.".format(*model.bounds.single)]
+            if name != "transitions" or self.model.problem.horizon > 1:
+                steps = (np.median(state.concentration) * self.model.parts[name].noise for state in part.states[1:])
+                pulls = (
+                    f"{float(f'{own:.2g}'):,g} among {AXES[axis]}s"
+                    for axis, own in zip(part.hierarchy.tree, steps, strict=True)
+                )
+                lines.append(f"In steps' worth, the {WORDS[name]} are pooled by {', '.join(pulls)}.")
+        return lines + self.model.description[1:]

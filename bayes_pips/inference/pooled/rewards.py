@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayes_pips.inference.pooled.dependence import groups
 from bayes_pips.mdp.logged import LoggedSteps, pooled
 from bayes_pips.mdp.statistics import Statistics
 
@@ -16,6 +17,22 @@ from bayes_pips.mdp.statistics import Statistics
 _USUAL = 1 / 3
 # The gamma function keeps enough digits up to this count.
 _MOST_TRIALS = 1e12
+# Any payoffs leave the mean rewards unbiased, so their fit need not converge.
+_SWEEPS = 10
+
+
+def payoffs_of(steps: LoggedSteps, states: int) -> np.ndarray:
+    """What each next state adds to a reward, by least squares within (state, action). They have a mean of 0."""
+    cell, payoffs = groups(steps.state, steps.action), np.zeros(states)
+    visits, arrivals = (
+        np.bincount(cell, steps.count),
+        np.maximum(np.bincount(steps.next_state, steps.count, states), 1e-300),
+    )
+    means = np.full(len(visits), np.average(steps.reward, weights=steps.count))
+    for _ in range(_SWEEPS):
+        payoffs = np.bincount(steps.next_state, steps.count * (steps.reward - means[cell]), states) / arrivals
+        means = np.bincount(cell, steps.count * (steps.reward - payoffs[steps.next_state])) / visits
+    return payoffs
 
 
 def knots_of(steps: LoggedSteps, reward_std: float | None) -> np.ndarray:

@@ -169,6 +169,14 @@ def _concentrations(level: Level, state: Draws, generator: np.random.Generator) 
     return level.table(state.concentration, CONCENTRATIONS[np.array(new)])
 
 
+def row_means(rows: Any, values: np.ndarray) -> Any:
+    """Each row's mean of a value for each outcome."""
+    if not isinstance(rows, NestedRows):
+        return rows @ values
+    layout: Any = rows.layout
+    return layout.total(rows.own * values[layout.successors]) + rows.inherited * row_means(rows.parent, values)
+
+
 def dirichlet(concentration: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     """Along the last axis, and in logarithms, as the gamma variates of a small concentration underflow."""
     logs = np.log(generator.gamma(concentration + 1))
