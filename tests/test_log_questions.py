@@ -51,6 +51,8 @@ def test_the_recommendation_read_back_keeps_its_claims(analysis, tmp_path):
     analysis.export(tmp_path / "policy.csv")
     found = analysis.evaluate(tmp_path / "policy.csv")
     assert (found.value, *found.interval()) == pytest.approx((analysis.value, *analysis.policy_value_interval()))
+    lead = analysis.compare({"log": np.full((4, 3), 1 / 3), "ours": analysis.policy}).loc["ours"]
+    assert (lead["lead_low"], lead["lead_high"]) == pytest.approx(analysis.recommended.lead.interval(), abs=0.01)
 
 
 def test_named_policies_are_compared_in_the_same_draws(analysis):
@@ -104,3 +106,22 @@ def test_the_command_answers_them(log, analysis, tmp_path, monkeypatch):
     assert all(title in text for title in ("Your policies", "A simpler policy", "After 500 more episodes"))
     result = CliRunner().invoke(main, ["analyze", "log.parquet", "--policy", "phone"])
     assert result.exit_code == 1 and "neither a file nor one of" in result.stderr
+
+
+def test_a_log_of_measurements_keeps_its_bins_and_offers(tmp_path):
+    generator, size = np.random.default_rng(0), 3000
+    age, severe = generator.uniform(20, 90, size // 3).repeat(3), generator.random(size) < 0.5
+    care = np.where(severe, generator.choice(ACTIONS, size), generator.choice(ACTIONS[:2], size))
+    best = np.where(severe, "mail", np.where(age < 65, "wait", "call"))
+    visits = {"id": np.arange(size) // 3, "month": np.resize([0, 3, 6], size), "age": age, "care": care}
+    visits |= {"severity": np.where(severe, "severe", "mild"), "reward": generator.normal(1.0 * (care == best), 0.3)}
+    columns = {"episode": "id", "step": "month", "state": ("age", "severity"), "action": "care"}
+    statistics = bp.read_episodes(visits, columns=columns, bins={"age": [65]}, available="logged")
+    analysis = bp.analyze(statistics, draws=200)
+    assert [analysis.action(1, (age, "mild")) for age in (64.9, 65)] == ["wait", "call"]
+    assert analysis.error_probability == 0 and analysis.value == pytest.approx(3, abs=0.1)
+    analysis.export(tmp_path / "policy.csv")
+    row = pd.read_csv(tmp_path / "policy.csv").query("month == 6 and severity == 'mild' and age_from == 65")
+    assert row["action"].tolist() == ["call"]
+    mild = ["mild" in label for label in statistics.problem.labels.states]
+    assert not analysis.exploration[:, mild, statistics.problem.labels.actions.index("mail")].any()

@@ -14,7 +14,7 @@ from bayes_pips.inference.pooled.dependence import dependence
 from bayes_pips.inference.pooled.hierarchy import ACTION, SHARED, STAGE, STATE, Hierarchy
 from bayes_pips.inference.pooled.model import LogModel
 from bayes_pips.inference.pooled.posterior import PooledPosterior
-from bayes_pips.inference.pooled.rows import RowPosterior
+from bayes_pips.inference.pooled.rows import RowPosterior, dirichlet
 from bayes_pips.inference.pooled.steps import dealt, steps_of
 from bayes_pips.mdp.planning import NestedRows, Structure, expect, push
 from benchmarks import log_families
@@ -117,6 +117,14 @@ def test_the_evidence_finds_what_differs_between_stages():
                 assert (part.log_odds > 10) == (source is staged)
                 shared += [part.hierarchy.tree == SHARED] * (source is common)
     assert sum(shared) >= 9
+
+
+def test_dirichlet_draws_have_their_moments_however_small_the_concentration():
+    for concentration in ([1e-4, 3e-4, 0], [0.5, 2, 7]):
+        draws = dirichlet(np.tile(concentration, (20_000, 1)), np.random.default_rng(0))
+        mean = np.divide(concentration, sum(concentration))
+        np.testing.assert_allclose(draws.mean(0), mean, atol=4 * 0.5 / 20_000**0.5)
+        np.testing.assert_allclose(draws.var(0), mean * (1 - mean) / (sum(concentration) + 1), rtol=0.08)
 
 
 def test_stages_are_not_shared_for_lack_of_evidence():

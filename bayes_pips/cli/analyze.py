@@ -87,6 +87,8 @@ def analyze(file: Path, **options: Any) -> None:
     """
     from bayes_pips.io.text import require_exportable
     from bayes_pips.logs import report
+    from bayes_pips.logs.rendering import as_text
+    from bayes_pips.logs.report_data import as_data
 
     with plain_messages():
         check_outputs(str(file), options["plot"], *(options[name] for name in _EXPORTS))
@@ -110,10 +112,10 @@ def analyze(file: Path, **options: Any) -> None:
         if options["plot"]:
             _write_plot(analysis, options["plot"])
         if options["as_json"]:
-            click.echo(to_json(report.as_data(analysis, answers)))
+            click.echo(to_json(as_data(analysis, answers)))
         else:
             written = [f"Wrote {options[name]}" for name in (*_EXPORTS, "plot") if options[name]]
-            click.echo("\n".join([report.as_text(report.sections(analysis, answers)), *[""] * bool(written), *written]))
+            click.echo("\n".join([as_text(report.sections(analysis, answers)), *[""] * bool(written), *written]))
 
 
 def _named_policies(entries: Sequence[str], statistics: "bp.Statistics") -> dict[str, Any]:

@@ -15,6 +15,8 @@ from bayes_pips.io.policies import spelled_out, state_index
 from bayes_pips.logs import report
 from bayes_pips.logs.fitted import FittedLog
 from bayes_pips.logs.questions import Questions
+from bayes_pips.logs.rendering import as_html, as_text
+from bayes_pips.logs.report_data import as_data
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.memory import require_memory
@@ -60,7 +62,7 @@ class Analysis(Questions):
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report as plain data."""
-        return report.as_data(self)
+        return as_data(self)
 
     def plot(self, axes: "Sequence[Axes] | None" = None) -> "list[Axes]":
         """The values, the policy, and where to spend the next episodes."""
@@ -69,10 +71,10 @@ class Analysis(Questions):
         return plot_analysis(self, axes)
 
     def __repr__(self) -> str:
-        return report.as_text(report.sections(self))
+        return as_text(report.sections(self))
 
     def _repr_html_(self) -> str:
-        return report.as_html(report.sections(self))
+        return as_html(report.sections(self))
 
 
 @in_float64

@@ -17,7 +17,7 @@ from bayes_pips.logs import decisions
 from bayes_pips.logs.claims import PolicyValue, Quantity
 from bayes_pips.logs.findings import Findings
 from bayes_pips.logs.one_rule import best_rule
-from bayes_pips.logs.one_step import Score
+from bayes_pips.logs.one_step import Mean, Score
 from bayes_pips.logs.value_draws import policy_draws
 from bayes_pips.precision import in_float64
 
@@ -80,34 +80,41 @@ class Questions(Findings):
         """A row for each named policy: its value, its lead over the first, and its chance of being their best."""
         if not isinstance(policies, Mapping) or not policies:
             raise ValueError("compare takes a mapping from names to policies, such as {'always treat': 'treat'}.")
-        values, scores = self._evaluated(list(policies.values()), otherwise)
+        values, leads = self._evaluated(list(policies.values()), otherwise)
         draws, rows = np.array([value.draws for value in values]), []
         best = draws >= draws.max(0) - self.tolerance
-        for value, score, chance in zip(values, scores, (best / best.sum(0)).mean(1), strict=True):
-            lead = self._difference(value, values[0], self._log.in_sample.mean(score.less(scores[0])))
+        for value, one_step, chance in zip(values, leads, (best / best.sum(0)).mean(1), strict=True):
+            lead = self._difference(value, values[0], one_step)
             figures = (value.value, *value.interval(level), value.beats_behaviour, lead.value, *lead.interval(level))
             rows.append((*figures, math.nan if self.withheld else chance))
         columns = ["value", "low", "high", "beats_behaviour", "lead", "lead_low", "lead_high", "chance_best"]
         return text.TextFrame(rows, pd.Index(list(policies), name="policy", tupleize_cols=False), columns)
 
     @in_float64
-    def _evaluated(self, policies: list[Any], otherwise: Otherwise) -> tuple[list[PolicyValue], list[Score]]:
+    def _evaluated(self, policies: list[Any], otherwise: Otherwise) -> tuple[list[PolicyValue], list[Mean]]:
+        """Each policy's value, and the one-step estimate of its lead over the first."""
         log, tables = self._log, np.array([self._weights(policy, otherwise) for policy in policies])
-        scores, behaviour = list(map(self._fixed_score, tables)), self._fixed_score(self._behaviour)
-        values = []
-        for weights, draws, score in zip(tables, policy_draws(log, tables, len(self.values)), scores, strict=True):
-            means = map(log.in_sample.mean, (score, score.less(behaviour)))
-            # The recommendation, read back from its export, was still chosen on this log.
-            recommended = otherwise == "recommended" or np.allclose(draws, self.recommended.draws, 0, self.tolerance)
-            values.append(self._chosen_like(draws, weights) if recommended else self._policy_value(draws, means))
-        return values, scores
+        draws = policy_draws(log, tables, len(self.values))
+        # The recommendation, read back from its export, was still chosen on this log.
+        chosen = np.isclose(draws, self.recommended.draws, 0, self.tolerance).all(1) | (otherwise == "recommended")
+        scorer = log.held_out if chosen.any() else log.in_sample
+        scores = list(map(self._held_out_score, tables, chosen) if chosen.any() else map(self._fixed_score, tables))
+        values = [
+            self._chosen_value(own, weights, score) if was_chosen else self._fixed_value(own, weights)
+            for own, weights, score, was_chosen in zip(draws, tables, scores, chosen, strict=True)
+        ]
+        return values, [scorer.mean(score.less(scores[0])) for score in scores]
 
-    def _chosen_like(self, draws: np.ndarray, weights: np.ndarray) -> PolicyValue:
-        """Held out, a policy's forerunners follow the recommendation's wherever it follows the recommendation."""
+    def _fixed_value(self, draws: np.ndarray, weights: np.ndarray) -> PolicyValue:
+        score, behaviour = map(self._fixed_score, (weights, self._behaviour))
+        return self._policy_value(draws, map(self._log.in_sample.mean, (score, score.less(behaviour))))
+
+    def _held_out_score(self, weights: np.ndarray, chosen: bool) -> Score:
+        """A chosen policy's forerunners follow the recommendation's, wherever it follows the recommendation."""
         log = self._log
-        same = (weights == log.weights(self.policy)).all(-1, keepdims=True)
+        same = chosen & (weights == log.weights(self.policy)).all(-1, keepdims=True)
         earlier = (np.where(same, log.weights(log.recommended(estimate).policy), weights) for estimate in log.earlier)
-        return self._chosen_value(draws, weights, log.held_out.score(log.earlier, earlier))
+        return log.held_out.score(log.earlier, earlier)
 
     def _weights(self, policy: Any, otherwise: Otherwise) -> np.ndarray:
         if otherwise not in (None, "behaviour", "recommended"):

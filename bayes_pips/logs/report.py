@@ -1,20 +1,17 @@
-"""An analysis in words and tables, for a terminal, a notebook or JSON."""
+"""An analysis in words and tables."""
 
-import html
 import math
-import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayes_pips.io.text import printable, without_mathematics
-from bayes_pips.logs.claims import Quantity
 from bayes_pips.logs.decisions import PRIOR_ALONE
 from bayes_pips.logs.findings import Findings
 from bayes_pips.logs.questions import Forecast, OneRule
+from bayes_pips.logs.rendering import Section
 
 WITHHELD = (
     "The recommendation and its estimate may be wrong, and intervals and chances are withheld. "
@@ -27,13 +24,7 @@ ASSUMPTIONS = (
     "Future episodes start and behave as the logged ones did, and whether an episode was cut short or logged at all "
     "did not depend on how it would have gone on.",
 )
-_WIDTH, _POLICY_ROWS, _ROWS, _RUNS = 100, 12, 5, 4
-
-
-class Section(NamedTuple):
-    title: str
-    sentences: list[str]
-    table: pd.DataFrame | None = None
+_POLICY_ROWS, _ROWS, _RUNS = 12, 5, 4
 
 
 class Answers(NamedTuple):
@@ -44,13 +35,13 @@ class Answers(NamedTuple):
     forecast: Forecast | None = None
 
 
-_NO_ANSWERS = Answers()
+NO_ANSWERS = Answers()
 
 
-def sections(analysis: Findings, answers: Answers = _NO_ANSWERS) -> list[Section]:
+def sections(analysis: Findings, answers: Answers = NO_ANSWERS) -> list[Section]:
     """A failed check leads the report."""
     statistics, problem = analysis.statistics, analysis.statistics.problem
-    episodes, policy = getattr(statistics, "episodes", None), _policy_by_state(analysis)
+    episodes = getattr(statistics, "episodes", None)
     size = f"{statistics.visits.sum():,.0f} steps" + (f" in {episodes:,} episodes" if episodes else "")
     failed = [check.statement for check in analysis.checks if check.passed is False]
     consequence = WITHHELD if analysis.withheld else "The figures below ignore this, and may be wrong."
@@ -60,9 +51,7 @@ def sections(analysis: Findings, answers: Answers = _NO_ANSWERS) -> list[Section
         Section(
             "Log", [f"{size}: {problem.states:,} states, {problem.actions:,} actions, horizon {problem.horizon:,}."]
         ),
-        Section(
-            "Recommended policy", _shown(policy, _POLICY_ROWS, "states, those it visits most"), policy[:_POLICY_ROWS]
-        ),
+        _policy(analysis),
         _departures(analysis),
         Section("Value", [] if analysis.withheld else _chances(analysis), _value_table(analysis)),
         *([] if answers.comparison is None else [_comparison(analysis, answers.comparison)]),
@@ -101,11 +90,8 @@ def _chances(analysis: Findings) -> list[str]:
 
 
 def _next_episodes(analysis: Findings) -> Section:
-    target, needed = (
-        f"the chance of losing more than ε = {analysis.epsilon:g} to {analysis.delta:.0%}",
-        analysis.episodes_needed,
-    )
-    if needed == 0:
+    target = f"the chance of losing more than ε = {analysis.epsilon:g} to {analysis.delta:.0%}"
+    if (needed := analysis.episodes_needed) == 0:
         return Section("Next episodes", [f"None are needed to bring {target}."])
     forecast = f"Even thousands of times this log would not bring {target}. Try a larger ε."
     if needed:
@@ -143,7 +129,7 @@ def _forecast(forecast: Forecast) -> Section:
     )
 
 
-def _shown(table: pd.DataFrame, rows: int, what: str) -> list[str]:
+def _shown(table: Sized, rows: int, what: str) -> list[str]:
     if not len(table):
         return ["None."]
     return [f"{rows} of {len(table):,} {what}."] * (len(table) > rows)
@@ -183,10 +169,12 @@ def _value_table(analysis: Findings) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["policy", "estimate", "90% interval"])
 
 
-def _policy_by_state(analysis: Findings) -> pd.DataFrame:
-    """One row for each state, with its actions by runs of stages. The states that the policy visits most are first."""
-    table, rows = analysis.table, []
-    for _, own in table.groupby("state", sort=False):
+def _policy(analysis: Findings) -> Section:
+    """A row for each of the states that the policy visits most, with its actions by runs of stages."""
+    groups, rows = analysis.table.groupby("state", sort=False), []
+    visits = groups["reach"].sum().to_numpy()
+    for group in np.argsort(-visits, kind="stable")[:_POLICY_ROWS]:
+        own = analysis.table[groups.ngroup() == group]
         likely = own[own["reach"] >= 1e-3 * own["reach"].max()]
         if (likely["basis"] == "data").any():
             likely = likely[likely["basis"] == "data"]
@@ -202,94 +190,4 @@ def _policy_by_state(analysis: Findings) -> pd.DataFrame:
     frame = pd.DataFrame(
         rows, columns=["state", "action, at the stages where it is met", "visits_per_episode"], dtype=object
     )
-    return frame.astype({"visits_per_episode": float}).sort_values("visits_per_episode", ascending=False, kind="stable")
-
-
-def _spelled(table: pd.DataFrame) -> pd.DataFrame:
-    def spell(name: str, cell: Any) -> str:
-        if name in ("state", "action", "rival", "usual_action", "policy") or isinstance(cell, str):
-            return printable(cell)
-        if isinstance(cell, bool):
-            return "yes" if cell else "no"
-        if name.startswith(("chance", "share", "logged_share", "probability")):
-            return f"{cell:.1%}" if cell < 0.095 else f"{cell:.0%}"
-        return f"{cell:,}" if isinstance(cell, int) else f"{cell:,.0f}" if cell >= 100 else f"{cell:.2g}"
-
-    return pd.DataFrame({name.replace("_", " "): [spell(name, cell) for cell in table[name]] for name in table})
-
-
-def as_text(parts: list[Section]) -> str:
-    blocks = []
-    for title, sentences, table in parts:
-        lines = [title]
-        for sentence in sentences:
-            lines += textwrap.wrap(printable(sentence), _WIDTH, initial_indent="  ", subsequent_indent="    ")
-        if table is not None and len(table):
-            columns = [[name, *cells] for name, cells in _spelled(table).items()]
-            padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-            lines += ["    " + "  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-        blocks.append("\n".join(lines))
-    return "\n\n".join(blocks)
-
-
-def as_html(sections: list[Section]) -> str:
-    parts = []
-    for title, sentences, table in sections:
-        parts += [f"<h4>{title}</h4>", *(f"<p>{html.escape(sentence)}</p>" for sentence in sentences)]
-        if table is not None and len(table):
-            parts.append(_spelled(table).to_html(index=False, border=0))
-    return without_mathematics("\n".join(parts))
-
-
-def as_data(analysis: Findings, answers: Answers = _NO_ANSWERS) -> dict[str, Any]:
-    """What is withheld is None."""
-    problem, withheld = analysis.statistics.problem, analysis.withheld
-    figures = (
-        "epsilon delta value behaviour_value optimism error_probability error_probability_among_tried beats_behaviour "
-        "episodes_needed episodes_if_tied shared_stages model notes"
-    )
-    tables = {"policy": "table", **{name: name for name in ("doubts", "prior_alone", "next_episodes")}}
-    return {
-        "checks": [check._asdict() for check in analysis.checks],
-        "withheld": withheld,
-        "steps": round(analysis.statistics.visits.sum()),
-        "episodes": getattr(analysis.statistics, "episodes", None),
-        "horizon": problem.horizon,
-        "states": list(problem.labels.states),
-        "actions": list(problem.labels.actions),
-        "draws": len(analysis.values),
-        "level": 0.9,
-        "value_interval": None if withheld else list(analysis.value_interval()),
-        "policy_value_interval": _quantity_data(analysis.recommended)["interval"],
-        "behaviour_interval": _quantity_data(analysis.behaviour)["interval"],
-        **{name: _without_nan(getattr(analysis, name)) for name in figures.split()},
-        "assumptions": list(ASSUMPTIONS),
-        **{key: _records(getattr(analysis, name)) for key, name in tables.items()},
-        **_answer_data(answers),
-    }
-
-
-def _answer_data(answers: Answers) -> dict[str, Any]:
-    comparison, rule, forecast = answers
-    found: dict[str, Any] = {} if comparison is None else {"policies": _records(comparison.reset_index())}
-    if rule is not None:
-        found["one_rule"] = _quantity_data(rule.value) | {
-            "cost": _quantity_data(rule.cost),
-            "policy": _records(rule.table),
-        }
-    if forecast is not None:
-        figures = {name: _without_nan(figure) for name, figure in vars(forecast).items()}
-        found["more_episodes"] = figures | {"table": _records(forecast.table)}
-    return found
-
-
-def _quantity_data(quantity: Quantity) -> dict[str, Any]:
-    return {"value": quantity.value, "interval": None if quantity.withheld else list(quantity.interval())}
-
-
-def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    return [{name: _without_nan(cell) for name, cell in row.items()} for row in table.to_dict("records")]
-
-
-def _without_nan(figure: Any) -> Any:
-    return None if figure is pd.NA or (isinstance(figure, float) and math.isnan(figure)) else figure
+    return Section("Recommended policy", _shown(visits, _POLICY_ROWS, "states, those it visits most"), frame)
