@@ -49,6 +49,8 @@ def reading(folder: Path) -> None:
 
 def time_analysis(path: Path) -> tuple[bp.Analysis, float, float]:
     analysis = bp.analyze(bp.read_episodes(path, horizon=_HORIZON))
+    # The forecast is made when the report first needs it.
+    str(analysis)
     return analysis, time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
@@ -58,7 +60,7 @@ def sepsis(folder: Path, dynamics: str, seed: int) -> None:
     expert = np.load(dynamics)["expert_policy"]
     simulate_log(mdp, expert, 100_000, seed).to_parquet(folder / "log.parquet")
     analysis, seconds, gigabytes = in_fresh_process(time_analysis, folder / "log.parquet")
-    print(f"{analysis}\n\nReading and analysis, with imports: {seconds:.0f} CPU s and {gigabytes:.2f} GB")
+    print(f"{analysis}\n\nReading, analysis and report, with imports: {seconds:.0f} CPU s and {gigabytes:.2f} GB")
     own = bp.evaluate(mdp, analysis.policy_for(mdp))
     print(
         f"True values: recommended {own:.4f}, expert {behaviour_value(mdp, expert):.4f}, V* {bp.solve(mdp).value:.4f}"
