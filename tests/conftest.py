@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -6,10 +7,15 @@ from importlib.metadata import version
 # A suite that is started in the background inherits an ignored SIGINT, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Tracing makes millions of objects, and by default the collector goes over all of them again and again.
+gc.set_threshold(50_000, 20, 100)
+
 # Compilation is most of the suite's time, so the workers and the notebooks' kernels share what each has compiled.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory()
     os.environ.update(JAX_COMPILATION_CACHE_DIR=_CACHE.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
+    # Noting pytest's deep stack on every traced operation is slow, and so are BLAS threads on cores that are full.
+    os.environ.update(JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0", OPENBLAS_NUM_THREADS="1")
     # This release can still use XLA's older code generator, which compiles a third quicker. The workers fill the
     # cores, so splitting one compilation over them only adds work.
     if version("jaxlib").startswith("0.10."):

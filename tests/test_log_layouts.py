@@ -318,7 +318,7 @@ def test_offers_in_a_wide_log_keep_each_stages_own_actions():
 def test_the_command_line_reads_the_same(tmp_path, monkeypatch):
     def analyze(statistics, **_):
         read.append(statistics)
-        return "report"
+        raise SystemExit(0)
 
     monkeypatch.setitem(vars(bp), "analyze", analyze)
     read, log = [], CLINIC.assign(dose=CLINIC.dose.where(CLINIC.age < 100, 0))
