@@ -18,6 +18,12 @@ def report_step() -> None:
         report()
 
 
+def report_status(text: str) -> None:
+    """Show this beside the steps that this thread is counting, if it is."""
+    if (bar := getattr(_thread, "bar", None)) is not None:
+        bar.set_postfix_str(text, refresh=False)
+
+
 @contextmanager
 def reporting(report: Callable[[], Any]) -> Iterator[None]:
     outer, _thread.report = getattr(_thread, "report", None), report
@@ -33,7 +39,7 @@ def counting_steps(description: str, progress: bool = True) -> Iterator[None]:
     if not progress or getattr(_thread, "report", None) is not None:
         yield
         return
-    form, done = "{desc}: {n:,} steps [{elapsed}]", threading.Event()
+    form, done = "{desc}: {n:,} steps [{elapsed}]{postfix}", threading.Event()
     with tqdm(desc=description, bar_format=form, delay=_QUIET_SECONDS, miniters=0, leave=False) as bar:
 
         def keep_time() -> None:
@@ -43,9 +49,11 @@ def counting_steps(description: str, progress: bool = True) -> Iterator[None]:
         # Compilation takes no steps, and the clock should go on meanwhile.
         clock = threading.Thread(target=keep_time, daemon=True)
         clock.start()
+        _thread.bar = bar
         try:
             with reporting(bar.update):
                 yield
         finally:
+            _thread.bar = None
             done.set()
             clock.join()

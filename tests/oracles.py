@@ -1,11 +1,12 @@
 """Plain NumPy and SciPy versions of the posterior and of the error event, sharing no code with the package."""
 
+import functools
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 
 import bayes_pips as bp
 
@@ -172,3 +173,29 @@ def with_gaps(shape, least_gap, seeds, reward_std=0.5):
         gaps = q[..., -1] - q[..., -2]
         if min(gaps[0, 0], gaps[1:].min()) >= least_gap:
             yield mdp
+
+
+def crowd(states):
+    """One step from any of so many states, each with a close decision. Action 0 seems better by 0 to 0.1."""
+    counts = np.zeros((1, states, 2, states))
+    counts[..., 0] = 400
+    means = np.stack([0.5 + np.linspace(0, 0.1, states), np.full(states, 0.5)], -1)[None]
+    return bp.posterior(bp.Statistics.from_counts(counts, means), reward_std=0.5)
+
+
+def crowd_log_prob(states, epsilon):
+    """log Pr(always taking action 0 loses more than ε), by convolving the states' tilted losses on a grid."""
+    step, gaps = 5e-4, np.linspace(0, 0.1, states)[:, None]
+    losses = step * np.arange(800)
+    masses = -np.diff(stats.norm.sf(losses + step / 2, -gaps, 0.5 * np.sqrt(2 / 400)), prepend=1)
+
+    def tilted(tilt):
+        weights = masses * np.exp(tilt * losses)
+        return weights / weights.sum(-1, keepdims=True), np.log(weights.sum(-1)).sum()
+
+    tilt = optimize.brentq(lambda tilt: (tilted(tilt)[0] @ losses).mean() - epsilon, 0, 200)
+    (laws, log_scale), totals = tilted(tilt), step * np.arange(2**16)
+    law = np.fft.irfft(functools.reduce(lambda so_far, law: so_far * np.fft.rfft(law, len(totals)), laws, 1))
+    excess = totals - states * epsilon
+    inside = np.clip(excess / step + 0.5, 0, 1) * np.exp(-tilt * np.maximum(excess, -step))
+    return log_scale - tilt * states * epsilon + np.log(law @ inside)

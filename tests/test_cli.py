@@ -65,6 +65,12 @@ def test_a_prior_comes_from_a_file(folder):
         ("river-swim", "are tied for optimal at stage"),
         ("FrozenLake-v1", "needs --horizon"),
         ("nowhere.csv", "is not a file"),
+        ("moca --env-option a=1", "--env-option does not apply"),
+        ("FrozenLake-v1 --horizon 5 --env-option slippy=no", "slippy"),
+        (
+            "FrozenLake-v1 --horizon 20 --env-option map_name=8x8",
+            "takes --declared-support --shared-stages. For the flat",
+        ),
         ("moca --horizon 5", "--horizon does not apply"),
         ("moca --agent greedy", "no agent 'greedy'"),
         ("moca --prior missing.py", "not a .py file"),

@@ -49,14 +49,17 @@ def test_tempering_agrees_with_quadrature():
     assert abs(found.log_prob - REFERENCE["two_coins_epsilon"]["log_prob"]) < 4 * found.stderr < 2
 
 
-def test_splitting_takes_over_when_the_mixture_is_in_doubt(monkeypatch):
-    case = Case.from_reference("many_small_losses").scaled(0.1)
+@pytest.mark.parametrize(
+    ("name", "factor", "method"), [("many_small_losses", 0.1, "annealing"), ("dense_shallow", 1, "splitting")]
+)
+def test_a_second_method_takes_over_when_the_mixture_is_in_doubt(name, factor, method, monkeypatch):
+    case = Case.from_reference(name).scaled(factor)
     tilted = estimate(case)
     monkeypatch.setattr("bayes_pips.alternative.importance._POOR_FIT", 1.0)
-    split = estimate(case)
-    assert (tilted.method, split.method) == ("tilting", "splitting") and split.reliable
-    assert abs(split.log_prob - tilted.log_prob) < 4 * np.hypot(split.stderr, tilted.stderr) < 1
-    assert not estimate(Case.from_reference("many_small_losses")).reliable
+    second = estimate(case, target_stderr=0.1)
+    assert (tilted.method, second.method) == ("tilting", method) and second.reliable
+    assert abs(second.log_prob - tilted.log_prob) < 4 * np.hypot(second.stderr, tilted.stderr) < 1
+    assert method == "annealing" or not estimate(Case.from_reference("dense_deep")).reliable
 
 
 def test_a_deviation_may_pay_only_with_a_second_one_outside_the_scope():

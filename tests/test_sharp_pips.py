@@ -34,7 +34,7 @@ def test_each_deviations_cost_is_that_of_its_gap_in_posterior_draws(shared):
     gaps = np.take_along_axis(q, np.broadcast_to(case.policy[..., None], (*q.shape[:-1], 1)), -1) - q
     deviations = np.asarray(event.deviations)
     expected = gaps.mean(0)[deviations] ** 2 / (2 * gaps.var(0)[deviations])
-    costs = jax.jit(lambda: deviation_costs(knowledge.belief(), event))()
+    costs = jax.jit(lambda: deviation_costs(jax.random.key(0), knowledge.belief(), event))()
     # A variance from 20,000 draws has a relative error of 1%.
     np.testing.assert_allclose(np.asarray(costs)[deviations], expected, rtol=0.05, atol=0.05)
 
@@ -43,7 +43,7 @@ def test_the_reward_is_the_kl_to_the_likeliest_alternative_of_a_bandit():
     visits, means, sigma = np.array([4e4, 1e4]), np.array([0.6, 0.5]), 0.5
     knowledge = bp.posterior(bp.Statistics.from_counts([[visits[:, None]]], [[means]]), reward_std=sigma).knowledge
     event = prepare(knowledge, 1.0, np.zeros((1, 1), np.int32), 0.0, True, None)[1]
-    reward, depth = jax.jit(lambda: gap_information(knowledge.belief().information(sigma), event, 0.0))()
+    reward, depth = jax.jit(lambda: gap_information(None, knowledge.belief().information(sigma), event, 0.0))()
     divergences = (means - visits @ means / visits.sum()) ** 2 / (2 * sigma**2)
     np.testing.assert_allclose(reward[0, 0], divergences, rtol=0.01)
     assert depth == pytest.approx(visits @ divergences, rel=0.01)

@@ -89,7 +89,10 @@ def test_the_estimators_arithmetic_is_the_same_in_blocks(shared, options):
         tilted, height, slope = tilt_along(belief, gradient, 3.0, 1e-12)
         moved = belief.parameters(tilted.mean)
         divergence = knowledge.divergence(knowledge.empirical(), Parameters(*moved))
-        bound, costs = loss_bound.__wrapped__(knowledge, event, 1.0, 0.1), deviation_costs(belief, event)
+        bound, costs = (
+            loss_bound.__wrapped__(knowledge, event, 1.0, 0.1),
+            deviation_costs(jax.random.key(0), belief, event),
+        )
         return margin, height, slope, divergence, bound, costs, mean.rewards, belief.log_mass(), 1.0 * empty
 
     def numbers():

@@ -24,6 +24,10 @@ class Agent(Part):
         """The agent to run when the task is to certify an ε-optimal policy at confidence 1 − δ."""
         return self
 
+    def measured_at(self, epsilon: float) -> Self:
+        """The agent to run when its error probability is to be measured at this ε."""
+        return self
+
     def stopping_rule(self) -> StoppingRule | None:
         """The agent's own rule, if it comes with one."""
         return None

@@ -1,6 +1,6 @@
 """Challengers: draws from the inflated posterior in which the current answer is wrong."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -35,6 +35,10 @@ class Round(NamedTuple):
 
 class Challenger(Part):
     """Subclass this and write `draw`, or `reward` to give the exploration reward without a draw."""
+
+    def certifying(self) -> Self:
+        """The challenger to use when the agent's own answer is to be certified."""
+        return self
 
     def init(self, knowledge: Knowledge, event: Event) -> Any:
         return ()

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from bayes_pips.agents.stopping import Question
+from bayes_pips.alternative.budget import GRADIENTS_A_DESCENT, affordable_gradients, is_large
 from bayes_pips.alternative.likeliest import likeliest_alternatives
 from bayes_pips.alternative.margins import Margins
-from bayes_pips.alternative.modes import find_modes
+from bayes_pips.alternative.modes import Effort, find_modes
 from bayes_pips.inference import laplace
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.misfit import misfit
@@ -49,7 +50,13 @@ def likelihood_objection(question: Question, generator: np.random.Generator) -> 
 
 def _ratio_among_cells(question: Question, generator: np.random.Generator) -> float:
     belief, event, empty, _ = question.prepared(_LIKELIHOOD_ONLY)
-    return math.inf if empty else float(np.min(find_modes(belief, event, generator).modes.cost)) / _LIKELIHOOD_ONLY
+    if empty:
+        return math.inf
+    effort = Effort.thorough(event)
+    if is_large(belief, event) and not event.exact:
+        descents = affordable_gradients(belief, event) // (4 * GRADIENTS_A_DESCENT)
+        effort = Effort.among_many(descents, 3e-3)._replace(sweep=True, longest_sweep=descents, patiences=2)
+    return float(np.min(find_modes(belief, event, generator, effort).modes.cost)) / _LIKELIHOOD_ONLY
 
 
 def _within(knowledge: Knowledge, reward_range: tuple[float, float]) -> Knowledge:

@@ -36,7 +36,7 @@ class PIPS(Agent):
 
     Args:
         prior: A NumPyro model. By default the paper's.
-        epsilon: The loss that still counts as right. By default that of `identify` or the `Study`, or else 0.
+        epsilon: The loss that still counts as right. By default that of `simulate`, `identify` or the `Study`.
         challenger: How that draw is made.
         learner: What turns the differences into a policy.
         forced: The forced exploration.
@@ -75,7 +75,11 @@ class PIPS(Agent):
                 f"The agent aims at epsilon = {self.epsilon:g}, but {epsilon:g} is to be certified. "
                 "Give epsilon once, beside delta."
             )
-        return replace(self, epsilon=self.epsilon or epsilon, audit=_AUDIT if self.audit is None else self.audit)
+        audit = _AUDIT if self.audit is None else self.audit
+        return replace(self, epsilon=self.epsilon or epsilon, audit=audit, challenger=self.challenger.certifying())
+
+    def measured_at(self, epsilon: float) -> Self:
+        return replace(self, epsilon=self.epsilon or epsilon)
 
     def init(self, knowledge: Knowledge) -> Any:
         answer = super().recommend((), knowledge)

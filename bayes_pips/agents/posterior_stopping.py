@@ -8,6 +8,7 @@ import numpy as np
 
 from bayes_pips.agents.guards import likelihood_objection
 from bayes_pips.agents.stopping import Question, StoppingRule, Verdict
+from bayes_pips.alternative.budget import is_large
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.importance import Goal, rough_log_prob
 from bayes_pips.alternative.margins import Margins
@@ -100,11 +101,13 @@ class PosteriorStopping(_PosteriorRule):
     def check(self, question: Question) -> Verdict:
         limit = -self.log_draws(question.knowledge.structure.available.size, question.episodes, question.delta)
         question, generator = question.decorrelated(), question.generator()
-        objection = (
-            self._rough_objection(question, limit, generator)
-            or (self.guarded and likelihood_objection(question, generator))
-            or self._posterior_objection(question, limit, generator)
-        )
+        if objection := self._rough_objection(question, limit, generator):
+            return Verdict(False, objection)
+        tests = [lambda: self._posterior_objection(question, limit, generator)]
+        if self.guarded:
+            # The guard's search is the quicker test on a small MDP, and the slower on a large one.
+            tests.insert(is_large(*question.prepared()[:2]), lambda: likelihood_objection(question, generator))
+        objection = next(filter(None, (test() for test in tests)), "")
         return Verdict(not objection, objection or f"the log of the error probability is below {limit:.1f}")
 
     def _rough_objection(self, question: Question, limit: float, generator: np.random.Generator) -> str:
@@ -114,7 +117,7 @@ class PosteriorStopping(_PosteriorRule):
     def _posterior_objection(self, question: Question, limit: float, generator: np.random.Generator) -> str:
         # Far beyond the limit an estimate can be hard to make. Part of the data is then evidence enough.
         for share in _DATA_SHARES:
-            posterior, goal = self._posterior(question, share), Goal(_STDERR)
+            posterior, goal = self._posterior(question, share), Goal(_STDERR, limit=limit)
             found, _ = estimate(posterior, question.policy, question.epsilon, goal, generator, known=question.scope)
             if not (found.doubt and found.log_prob < _FAR_BEYOND * limit):
                 break

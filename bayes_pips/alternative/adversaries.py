@@ -4,11 +4,14 @@ They are the likeliest alternatives after so many imagined episodes that the pri
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from bayes_pips.alternative.allocation import Cuts, Response
+from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.likeliest import Alternatives, likeliest_alternatives
 from bayes_pips.alternative.margins import Margins
 from bayes_pips.alternative.modes import Effort, Modes, compiled_search, slot_count
@@ -22,7 +25,7 @@ from bayes_pips.inference.model import Model
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.inference.targets import FullTarget
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.planning import Parameters
+from bayes_pips.mdp.planning import Parameters, pool_stages
 from bayes_pips.mdp.solution import evaluate, solve
 from bayes_pips.mdp.statistics import Tally
 from bayes_pips.precision import compiled
@@ -31,6 +34,9 @@ from bayes_pips.precision import compiled
 _IMAGINED_COST = 1e7
 # A class whose closest member is this share of the hardest alternative's divergence away does not hold the truth.
 _MISFIT = 1e-3
+_REMEMBERED_ENTRIES = 2**23
+# Two cuts are of one mode if the cosine between the roots of their costs in each cell is above this.
+_ALIKE = 0.98
 
 
 class OutsideClassError(Exception):
@@ -43,13 +49,9 @@ class OutsideClassError(Exception):
 class Adversary:
     """`tested` marks the decisions of the event, and `impossible` says that it is provably empty."""
 
-    # Whether each alternative's cost is near that under a normal posterior with independent cells.
-    harmonic = False
-    cuts_per_round = 32
-
     def __init__(self, mdp: MDP, prior: Knowledge, policy: np.ndarray, epsilon: float) -> None:
         solution = solve(mdp)
-        self._mdp, self.prior, self._generator = mdp, prior, seeded(0)
+        self._mdp, self.prior, self.policy, self._generator = mdp, prior, policy, seeded(0)
         self._prepare = lambda data: prepare(data, 1.0, policy, epsilon, epsilon == 0, solution.reachable)
         self._belief, self._event, self.impossible, _ = self._prepare(prior)
         self.tested = jax.device_get(self._event).deviations.any(-1)
@@ -65,55 +67,124 @@ class Adversary:
         means: Any = mdp.rewards
         rows = rows.max(0, keepdims=True) if len(prior.concentration) == 1 else rows
         self._truth = Parameters(np.broadcast_to(rows, prior.concentration.shape), means)  # type: ignore[arg-type]
-        self.hardest: Parameters | None = None
+        self._hardest: list[tuple[np.ndarray, Parameters]] = []
         self._episodes = _IMAGINED_COST * 100
 
-    def respond(self, allocation: np.ndarray, thorough: bool) -> np.ndarray:
-        """Each alternative's KL divergence from the true MDP, cell by cell. Notes the `hardest` alternative."""
+    def respond(self, allocation: np.ndarray, accuracy: float, thorough: bool) -> Response:
+        """The alternatives that are hardest to rule out, each found to this relative accuracy."""
         if self.impossible:
-            return np.empty((0, allocation.size))
+            return Response(np.empty((0, *allocation.shape)), np.inf)
         visits, means = self._episodes * allocation, self._mdp.rewards
         tally: Any = (self.prior.layout.spread(visits) * self._rows, visits, visits * means, visits * means**2)
-        cuts, alternatives = self._search(replace(self.prior, tally=Tally(*tally)), thorough)
+        imagined = replace(self.prior, tally=Tally(*tally))
+        cuts, least, alternatives = self._search(imagined, self._pooled(allocation), accuracy, thorough)
         if len(cuts):
-            heights = cuts @ allocation.ravel()
-            self.hardest = alternatives(heights.argmin())
+            heights = np.tensordot(cuts, self._pooled(allocation), 3)
+            if thorough:
+                self._hardest.append((allocation, alternatives(heights.argmin())))
             cost = max(heights.min() * self._episodes, 1e-3)
             self._episodes *= _IMAGINED_COST / cost
             if not 1e-2 < cost / _IMAGINED_COST < 1e3 and self._episodes < 1e25:
-                return self.respond(allocation, thorough)
-        return cuts
+                return self.respond(allocation, accuracy, thorough)
+        return Response(cuts, least)
 
-    def _search(self, imagined: Knowledge, thorough: bool) -> tuple[np.ndarray, Any]:
-        """The cuts, and a function from the index of one to its MDP."""
+    def hardest(self, allocation: np.ndarray) -> Parameters | None:
+        """What the last thorough search at this allocation found."""
+        return next((found for at, found in reversed(self._hardest) if at is allocation), None)
+
+    def _pooled(self, allocation: Any) -> Any:
+        return pool_stages(allocation, _distinct_stages(self.prior))
+
+    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, thorough: bool) -> tuple[Cuts, float, Any]:
+        """The fields of a `Response`, and a function from the index of a cut to its MDP."""
         raise NotImplementedError
 
 
-class _AmongCells(Adversary):
-    """For a prior that allows every MDP with its support, shared stages and reward range."""
+def _distinct_stages(knowledge: Knowledge) -> int:
+    """1 if a visit tells the same at every stage."""
+    known_rewards = knowledge.structure.payoffs is not None
+    return max(len(knowledge.concentration), 1 if known_rewards else len(knowledge.reward_low))
+
+
+def _cut(knowledge: Knowledge, truth: Parameters, other: Parameters, least: float = 0.0) -> jax.Array:
+    divergences = jnp.where(knowledge.structure.available, knowledge.divergence(truth, other, least), 0)
+    return divergences.max(0, keepdims=True) if _distinct_stages(knowledge) == 1 else divergences
+
+
+class AmongCells(Adversary):
+    """For a prior that allows every MDP with its support, shared stages and reward range.
+
+    It remembers more modes than one search has room for. Each search starts from those that look lowest or are stale.
+    """
 
     def __init__(self, mdp: MDP, model: Model, policy: np.ndarray, epsilon: float) -> None:
         cells = _without_far_depths(model.cells, mdp, epsilon)
         super().__init__(mdp, Knowledge.before_data(cells, model.problem, mdp.likelihood_std), policy, epsilon)
-        self._modes = Modes.empty(slot_count(self._event, self._belief.size), self._belief.size, np)
-        # Harmonic steps need every alternative in each round, which only ε = 0 can list.
-        self.harmonic, self.cuts_per_round = epsilon == 0, len(self._modes.cost) if epsilon == 0 else 8
+        size = self._belief.size
+        self._slots = slot_count(self._event, size)
+        self._room = int(np.clip(_REMEMBERED_ENTRIES // size, self._slots, 2048))
+        self._known = _Remembered(
+            Modes.empty(0, size, np), np.zeros((0, self._pooled(mdp.available).size)), np.zeros(0)
+        )
 
-    def _search(self, imagined: Knowledge, thorough: bool) -> tuple[np.ndarray, Any]:
+    def _effort(self, event: Event, accuracy: float, thorough: bool) -> tuple[int, Effort]:
+        """How many of the known modes to follow, and how hard to look for others."""
+        slots = self._slots
+        if event.exact:
+            effort = Effort.thorough(event) if thorough else Effort(sweep=False, patience=0)
+            return slots, effort._replace(iterations=40, tolerance=accuracy, overshoot=True)
+        effort = Effort.among_many(slots if thorough else slots // 4, accuracy)._replace(overshoot=True)
+        if not thorough:
+            return slots // 6, effort
+        # The allocation has evened out the known modes, and a crowd of those would keep new kinds from breeding.
+        return 2, effort._replace(sweep=True, longest_sweep=slots if len(self._known.ages) else 2 * slots, patiences=3)
+
+    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, thorough: bool) -> tuple[Cuts, float, Any]:
         belief, event, *_ = self._prepare(imagined)
-        effort = Effort.thorough(event) if thorough else Effort(sweep=False, patience=0 if event.exact else 24)
-        effort = effort._replace(iterations=40, tolerance=1e-5)
-        found = compiled_search(random_key(self._generator), belief, event, self._modes, effort).modes
-        self._modes = modes = jax.device_get(found)
-        # A cut is valid only if its MDP is in Alt, here to within 0.01% of its cost.
-        valid = np.flatnonzero(np.isfinite(modes.cost) & (-modes.strength * modes.margin < 1e-4 * modes.cost + 1))
-        cuts = np.asarray(_divergences(self.prior, self._truth, belief, found.mean))[valid]
-        return cuts, lambda index: jax.device_get(belief).parameters(modes.mean[valid[index]])
+        visits, known = allocation.ravel(), self._known
+        revisited, effort = self._effort(event, accuracy, thorough)
+        order = np.argsort(known.cuts @ visits / (1 + (0 if thorough else 4 * accuracy) * known.ages))
+        starts, known = known.select(order[:revisited]).modes, known.select(order[revisited : self._room])
+        spare = Modes.empty(self._slots - len(starts.cost), belief.size, np)
+        starts = jax.tree.map(lambda *parts: np.concatenate(parts), starts, spare)
+        modes = jax.device_get(compiled_search(random_key(self._generator), belief, event, starts, effort).modes)
+        filled = np.isfinite(modes.cost)
+        cuts = np.asarray(_divergences(self.prior, self._truth, belief, modes.mean))[filled]
+        found = _Remembered(
+            jax.tree.map(lambda column: column[filled], modes),
+            cuts.reshape(len(cuts), len(visits)),
+            np.zeros(len(cuts)),
+        )
+        self._known = found.before(known, visits)
+        # Each mode is charged for the rest of the way to Alt's edge, or let off for going past it.
+        beyond = found.modes.strength * found.modes.margin / self._episodes
+        least = float((found.cuts @ visits - beyond.clip(max=2 * accuracy * found.cuts @ visits)).min(initial=np.inf))
+        inside = np.flatnonzero(found.modes.margin >= 0)
+        return cuts[inside], least, lambda index: jax.device_get(belief).parameters(found.modes.mean[inside[index]])
+
+
+class _Remembered(NamedTuple):
+    """Modes with their cuts, and the searches since each was last followed."""
+
+    modes: Modes
+    cuts: np.ndarray
+    ages: np.ndarray
+
+    def select(self, indices: np.ndarray) -> "_Remembered":
+        return jax.tree.map(lambda column: column[indices], self)
+
+    def before(self, older: "_Remembered", visits: np.ndarray) -> "_Remembered":
+        """These, and the `older` ones whose cost is not on the same cells as one of these."""
+        own, other = (
+            np.sqrt(cuts * visits / np.maximum(cuts @ visits, 1e-300)[:, None]) for cuts in (self.cuts, older.cuts)
+        )
+        older = older._replace(ages=older.ages + 1).select((other @ own.T).max(-1, initial=0) < _ALIKE)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), self, older)
 
 
 @compiled()
 def _divergences(knowledge: Knowledge, truth: Parameters, belief: Belief, points: jax.Array) -> jax.Array:
-    return jax.vmap(lambda point: knowledge.divergence(truth, belief.parameters(point)).ravel())(points)
+    return jax.lax.map(lambda point: _cut(knowledge, truth, belief.parameters(point)), points)
 
 
 def _without_far_depths(prior: ConjugatePrior, mdp: MDP, epsilon: float) -> ConjugatePrior:
@@ -147,7 +218,7 @@ class _WithinModel(Adversary):
         self._closest: Normal | None = None
         self._found: Alternatives | None = None
 
-    def _search(self, imagined: Knowledge, thorough: bool) -> tuple[np.ndarray, Any]:
+    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, thorough: bool) -> tuple[Cuts, float, Any]:
         density, first = Density(_KnownNoise(imagined, self._program), 1.0), self._closest is None
         if self._closest is None or thorough:
             landscape = find_modes(density, self._generator, self._closest and self._closest.centre)
@@ -159,20 +230,21 @@ class _WithinModel(Adversary):
         )
         points = np.r_[self._closest.centre[None], found.peaks.points[found.distinct]]
         cuts, mdps = density.map(_divergences_in_model, (self._truth,), points)
-        costs = cuts @ np.ravel(imagined.tally.visits)
+        costs = self._episodes * np.tensordot(cuts, allocation, 3)
         if first and costs[0] > _MISFIT * min(costs[1:].min(initial=np.inf), 1e3 * _IMAGINED_COST):
             raise OutsideClassError(
-                jax.tree.map(lambda part: part[0], mdps), cuts[0].reshape(self._mdp.available.shape)
+                jax.tree.map(lambda part: part[0], mdps), np.broadcast_to(cuts[0], self._mdp.available.shape)
             )
         valid = 1 + np.flatnonzero(np.isfinite(costs[1:]))
-        return cuts[valid], lambda index: jax.tree.map(lambda part: part[valid[index]], mdps)
+        least = float(costs[valid].min(initial=np.inf)) / self._episodes
+        return cuts[valid], least, lambda index: jax.tree.map(lambda part: part[valid[index]], mdps)
 
 
 @compiled()
 def _divergences_in_model(target: FullTarget, truth: Parameters, positions: jax.Array) -> tuple[jax.Array, Parameters]:
     mdps = jax.vmap(target.parameters)(positions)
-    return jax.vmap(lambda mdp: target.knowledge.divergence(truth, mdp, 1e-300).ravel())(mdps), mdps
+    return jax.vmap(lambda mdp: _cut(target.knowledge, truth, mdp, 1e-300))(mdps), mdps
 
 
 def adversary_for(mdp: MDP, model: Model, policy: np.ndarray, epsilon: float) -> Adversary:
-    return (_AmongCells if model.full_support else _WithinModel)(mdp, model, policy, epsilon)
+    return (AmongCells if model.full_support else _WithinModel)(mdp, model, policy, epsilon)

@@ -1,9 +1,7 @@
 """Draws from the posterior given that a policy is not good enough."""
 
 import warnings
-from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
@@ -13,7 +11,6 @@ from bayes_pips.alternative.importance import Goal
 from bayes_pips.alternative.probability import estimate
 from bayes_pips.checks import number
 from bayes_pips.inference.base_posterior import Posterior
-from bayes_pips.inference.draws import Draws
 from bayes_pips.inference.resampling import systematic_resample
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.precision import in_float64
@@ -38,7 +35,7 @@ def sample_alternatives(
         raise ValueError(
             "There are no alternatives to draw: the policy is good enough in every MDP that the prior allows."
         )
-    if found.points is None or found.log_weights is None:
+    if found.points is None or found.log_weights is None or found.decode is None:
         raise ValueError(f"No alternative could be drawn: {found.doubt}. A smaller epsilon or eta makes them likelier.")
     if found.doubt:
         warnings.warn(f"These draws may not represent the alternative set: {found.doubt}.", stacklevel=3)
@@ -46,7 +43,7 @@ def sample_alternatives(
     chosen = generator.permutation(order[systematic_resample(softmax(found.log_weights[order]), draws, generator)])
     points = found.points[chosen]
     return posterior.labelled(
-        found.decode(points) if found.decode else _conjugate_sites(posterior, points, generator),
+        found.decode(points),
         epsilon=epsilon,
         log_prob=found.log_prob,
         stderr=found.stderr,
@@ -54,11 +51,3 @@ def sample_alternatives(
         doubt=found.doubt,
         ess=float(min(draws**2 / (np.bincount(chosen) ** 2).sum(), found.ess)),
     )
-
-
-def _conjugate_sites(posterior: Any, points: np.ndarray, generator: np.random.Generator) -> Draws:
-    # The rows that cannot affect a return are independent of Alt, so plain draws supply them.
-    sites = posterior.exact_draws(len(points), generator)
-    rows, rewards = jax.vmap(posterior.knowledge.belief(posterior.eta).parameters)(jax.device_put(points))
-    sites["transitions"][:, : rows.shape[1]] = rows
-    return sites | {"rewards": np.asarray(rewards)}

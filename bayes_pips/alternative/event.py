@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.mdp.following import ByState, follow, value_gradient
 from bayes_pips.mdp.planning import (
     Parameters,
     Structure,
@@ -20,9 +21,7 @@ from bayes_pips.mdp.planning import (
     occupancy,
     outcome_values,
     plan,
-    pool_stages,
     reachable,
-    row_gradient,
     start_sources,
 )
 
@@ -104,15 +103,17 @@ class Event:
             return self.advantages(parameters).ravel()[deviation]
         if self.exact:
             return self.margin_between(None, plan(self.structure, parameters, self.followed))
-        sides = jnp.stack([self._rival_actions(deviation), self.followed])
-        both = jax.vmap(lambda allowed: plan(self.structure, parameters, allowed))(sides)
-        return self.margin_between(*(Values(both.q[side], both.v[side]) for side in (0, 1)))
+        best = plan(self.structure, parameters, self._rival_actions(deviation))
+        return self._lead(best.v, follow(self.structure, parameters, self.policy))
+
+    def _lead(self, rival: ByState, own: ByState) -> Float[Array, ""]:
+        return self.structure.initial @ (rival[0] - own[0]) - self.threshold
 
     def margin_between(self, best: Any, followed: Values) -> Float[Array, ""]:
         """The margin, from a draw's optimal values and those within `followed`. The exact event needs no `best`."""
         if self.exact:
             return jnp.where(self.deviations, followed.q - followed.v[..., None] - self.threshold, -jnp.inf).max()
-        return self.structure.initial @ (best.v[0] - followed.v[0]) - self.threshold
+        return self._lead(best.v, followed.v)
 
     def contains(self, parameters: Parameters) -> Bool[Array, ""]:
         return self.margin(parameters) > 0
@@ -133,23 +134,24 @@ class Event:
     def linearise(self, parameters: Parameters, deviation: Deviation | None = None) -> tuple[Array, Parameters]:
         """The margin, and its gradient: d in the rewards and d·V in the rows, for occupancy d."""
         structure = self.structure
-
-        def side(allowed: Array, sources: Array, change: Any = 0) -> tuple[Values, Parameters]:
-            values = plan(structure, parameters, allowed)
-            weights = choices(structure, greedy(values.q, allowed)) + change
-            visits = occupancy(structure, parameters.transitions, weights, sources)
-            rows = row_gradient(structure, visits, values.v, len(parameters.transitions))
-            return values, Parameters(rows, pool_stages(visits, len(parameters.rewards)))
-
         if self.exact:
             deviation = self.leading_deviation(parameters) if deviation is None else deviation
-            place, cell = self._forced(deviation)
-            values, gradient = side(self.followed, 1.0 * place[..., 0], cell - 2.0 * (place & self.followed))
-            return (values.q - values.v[..., None]).ravel()[deviation] - self.threshold, gradient
-        sides = jnp.stack([self._rival_actions(deviation), self.followed])
-        values, gradients = jax.vmap(side, (0, None))(sides, start_sources(structure))
-        margin = structure.initial @ (values.v[0, 0] - values.v[1, 0]) - self.threshold
-        return margin, jax.tree.map(lambda both: both[0] - both[1], gradients)
+            (place, cell), values = self._forced(deviation), plan(structure, parameters, self.followed)
+            margin, sources = (values.q - values.v[..., None]).ravel()[deviation] - self.threshold, 1.0 * place[..., 0]
+            own, own_values = greedy(values.q, self.followed), values.v
+            rival = jnp.where(place[..., 0], deviation % cell.shape[-1], own).astype(own.dtype)
+        else:
+            allowed = self._rival_actions(deviation)
+            values, own_values = plan(structure, parameters, allowed), follow(structure, parameters, self.policy)
+            margin, sources = self._lead(values.v, own_values), start_sources(structure)
+            own, rival = self.policy, greedy(values.q, allowed)
+
+        def add(gradient: Parameters, side: tuple[Array, ...]) -> tuple[Parameters, None]:
+            policy, values, sign = side
+            return value_gradient(structure, parameters, policy, values, sign * sources, gradient), None
+
+        sides = jnp.stack([rival, own]), jnp.stack([values.v, own_values]), jnp.array([1.0, -1.0])
+        return margin, jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), sides)[0]
 
     def is_empty(self, knowledge: Knowledge) -> Bool[Array, ""]:
         """True if bounds on the values prove that no MDP in the prior's support is in Alt."""

@@ -1,9 +1,10 @@
 """Pr(Alt) by counting draws where it is large, and by adaptive importance sampling where it is not."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.special import logsumexp, softmax
 
+from bayes_pips.alternative.budget import affordable_gradients, is_large
 from bayes_pips.alternative.event import Event
+from bayes_pips.alternative.mean_field import from_centre
 from bayes_pips.alternative.mixture import Mixture, propose
 from bayes_pips.alternative.modes import Effort, Modes, find_modes
 from bayes_pips.alternative.refinement import FITTED_DRAWS, fit_tilts
@@ -34,32 +37,50 @@ _POOR_FIT = 0.025
 _MAX_REFINEMENTS = 2
 _MAX_RUNS = 3
 _SHARED_BATCH = 2**18
-_ROUGH_PATIENCE = 6
+_ROUGH_PATIENCE, _ROUGH_STEPS = 6, 24
+# A mean-field tilt's cost is seldom further than this below −log Pr.
+_MEAN_FIELD_ALLOWANCE = 2.5
+# A crowd needs more deviations than this. Its loss is this many standard deviations, as that of 8 exact ties is.
+_FEW_DEVIATIONS, _CROWD, _CROWD_NATS = 32, 1.5, 4
 _MAX_DRAWS_PER_EFFECTIVE = 30
 
 
 class Goal(NamedTuple):
-    """The standard error to aim for, and how many draws given Alt to keep."""
+    """The standard error to aim for, and how many draws given Alt to keep.
+
+    If all that is asked is on which side of a `limit` the log probability lies, a larger error may do.
+    """
 
     stderr: float
     keep: int = 0
+    limit: float = math.nan
+
+    def is_met(self, result: Estimate) -> bool:
+        return result.stderr <= self.stderr or abs(result.log_prob - self.limit) > 4 * result.stderr
 
     @property
     def effective_draws(self) -> float:
         return max(0.5 / self.stderr**2, 2 * self.keep)
 
-    def draws(self, efficiency: float) -> int:
+    def draws(self, efficiency: float, affordable: float) -> int:
+        """No more than are `affordable`, unless they are to be kept."""
         efficiency = max(efficiency, 1 / _MAX_DRAWS_PER_EFFECTIVE)
-        return int(max((1 - efficiency) / self.stderr**2, 3 * self.keep, 256) / efficiency)
+        wanted = min(max((1 - efficiency) / self.stderr**2, 256) / efficiency, affordable)
+        return int(max(wanted, 3 * self.keep / efficiency))
 
 
 @compiled(static_argnums=4)
-def _plain_batch(key: PRNGKeyArray, index: int, belief: Belief, event: Event, size: int) -> tuple[Array, Array]:
+def _plain_batch(key: PRNGKeyArray, index: int, belief: Belief, event: Event, size: int) -> tuple[Array, ...]:
     points = jax.vmap(lambda key: belief.join(*belief.variates(key)))(
         jax.random.split(jax.random.fold_in(key, index), size)
     )
-    inside = jax.vmap(lambda point: event.contains(belief.parameters(point)))(points)
-    return points, jnp.where(inside, 0, -jnp.inf)
+    margins = jax.vmap(lambda point: event.margin(belief.parameters(point)))(points)
+    return points, jnp.where(margins > 0, 0, -jnp.inf), margins
+
+
+@compiled()
+def _margin_at_mean(belief: Belief, event: Event) -> Array:
+    return event.margin(belief.mean())
 
 
 @compiled(static_argnums=5)
@@ -107,15 +128,39 @@ def _fill(batch: Batches, draws: int, keep: int, generator: np.random.Generator)
     return reservoir, extras
 
 
-def by_counting(
-    belief: Belief, event: Event, goal: Goal, generator: np.random.Generator, *, insist: bool = False
-) -> Estimate | None:
-    """The share of plain draws in Alt. Unless told to `insist`, gives None if a pilot finds that too small."""
-    batch = counting_batches(belief, event)
-    share = np.isfinite(_fill(batch, _PILOT_DRAWS // 2, 0, generator)[0].log_weights).mean()
-    if share < COMMON and not insist:
-        return None
-    return _fill(batch, goal.draws(share), goal.keep, generator)[0].estimate("counting")
+class Pilot:
+    """A few plain draws, which show what kind of problem this is before any estimator is tried."""
+
+    def __init__(self, belief: Belief, event: Event, generator: np.random.Generator, draws: int = 256) -> None:
+        self._belief, self._event, self._generator = belief, event, generator
+        draws = min(draws, max(affordable_gradients(belief, event) // 16, 32))
+        self._margins = np.concatenate(
+            [own for (own,) in _fill(counting_batches(belief, event), draws, 0, generator)[1]]
+        )
+        self.hits = int((self._margins > 0).sum())
+        self.share = self.hits / len(self._margins)
+
+    @cached_property
+    def crowd_loss(self) -> float:
+        """With ε > 0, what the posterior's noise adds to a typical draw's loss."""
+        return float(np.median(self._margins) - _margin_at_mean(self._belief, self._event))
+
+    def favours_annealing(self) -> bool:
+        """With ε > 0, if the MDP is large, or that loss is the sum of many and more than a mixture can make up for."""
+        if self._event.exact or is_large(self._belief, self._event):
+            return not self._event.exact
+        spread = np.ptp(np.quantile(self._margins, [0.16, 0.84])) / 2
+        if jax.device_get(self._event).deviations.sum() <= _FEW_DEVIATIONS or self.crowd_loss <= _CROWD * spread:
+            return False
+        effort = Effort(sweep=False, patience=_ROUGH_PATIENCE, patiences=2)
+        modes = jax.device_get(find_modes(self._belief, self._event, self._generator, effort).modes)
+        return bool(self.crowd_loss * modes.strength[modes.cost.argmin()] > _CROWD_NATS)
+
+
+def by_counting(belief: Belief, event: Event, share: float, goal: Goal, generator: np.random.Generator) -> Estimate:
+    """The share of plain draws in Alt, which is expected to be about `share`."""
+    draws = goal.draws(share, 2 * affordable_gradients(belief, event))
+    return _fill(counting_batches(belief, event), draws, goal.keep, generator)[0].estimate("counting")
 
 
 class _AdaptiveMixture:
@@ -179,7 +224,8 @@ def tilting_batches(belief: Belief, event: Event, generator: np.random.Generator
 def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
     """The estimate comes from a fresh run, after the mixture has adapted."""
     mixture, efficiency, doubt = _adapted(belief, event, generator)
-    draws = goal.draws(efficiency)
+    affordable = affordable_gradients(belief, event)
+    draws = goal.draws(efficiency, affordable)
     for _ in range(_MAX_RUNS):
         run = mixture.run(draws, goal.keep)
         result = run.estimate("tilting", doubt)
@@ -188,7 +234,7 @@ def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Ge
             return replace(
                 result, doubt=result.doubt or f"only {result.ess / run.draws:.1%} of the draws are effective"
             )
-        if result.doubt == doubt and result.ess >= goal.effective_draws / 2:
+        if result.doubt == doubt and result.ess >= goal.effective_draws / 2 or 2 * draws > affordable:
             break
         mixture.refine(run)
         draws *= 2
@@ -197,9 +243,11 @@ def by_tilting(belief: Belief, event: Event, goal: Goal, generator: np.random.Ge
 
 def rough_log_prob(belief: Belief, event: Event, limit: float, generator: np.random.Generator) -> float:
     """A quick estimate that errs low if anything. It spends more only while it may be below `limit`."""
-    hits = np.isfinite(counting_batches(belief, event)(random_key(generator), 0)[1])
-    if hits.sum() > 2 and (counted := float(np.log(hits.mean()))) > limit + 2:
+    pilot = Pilot(belief, event, generator, 32)
+    if pilot.hits > 2 and (counted := float(np.log(pilot.share))) > limit + 2:
         return counted
+    if pilot.favours_annealing():
+        return -float(from_centre(belief, event, _ROUGH_STEPS, generator).cost) - _MEAN_FIELD_ALLOWANCE
     modes = find_modes(belief, event, generator, Effort(sweep=False, patience=_ROUGH_PATIENCE)).modes
     log_weights = _AdaptiveMixture(belief, event, modes, generator).batches(belief)(random_key(generator), 0)[1]
     # Leaving out the heaviest draw keeps one lucky weight from deciding.

@@ -1,31 +1,35 @@
 """The posterior probability that a policy is not good enough."""
 
-from dataclasses import dataclass
-from functools import singledispatch
+from dataclasses import dataclass, replace
+from functools import partial, singledispatch
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bayes_pips.alternative.annealing import by_annealing
 from bayes_pips.alternative.collapsed import by_conditioning
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import Goal, by_counting, by_tilting, plain_points
+from bayes_pips.alternative.importance import COMMON, Goal, Pilot, by_counting, by_tilting, plain_points
+from bayes_pips.alternative.pruning import Pruned
 from bayes_pips.alternative.splitting import by_splitting
 from bayes_pips.alternative.tempering import by_tempering
 from bayes_pips.alternative.weights import Estimate
 from bayes_pips.checks import number
 from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.belief import Belief
+from bayes_pips.inference.closed_form import ConjugatePosterior
+from bayes_pips.inference.draws import Draws
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.posterior import on_every_site
 from bayes_pips.inference.sampled import CollapsedPosterior, SampledPosterior
 from bayes_pips.inference.samplers import seeded
-from bayes_pips.mdp.planning import choices, reachable
+from bayes_pips.mdp.planning import Parameters, choices, reachable
 from bayes_pips.precision import compiled, in_float64
 from bayes_pips.progress import counting_steps
 
-Method = Literal["auto", "counting", "tilting", "splitting", "tempering"]
+Method = Literal["auto", "counting", "tilting", "annealing", "splitting", "tempering"]
 
 # Splitting is tried down to this log probability and up to this many parameters. Beyond, it takes minutes.
 _SPLITTING_DEPTH, _SPLITTING_SIZE = -60, 20_000
@@ -86,14 +90,28 @@ def estimate(
     A search may start where that of the `previous` estimate, under the same model, ended.
     """
     posterior = on_every_site(posterior) if method == "tempering" else posterior
+    pruned = (
+        Pruned.of(posterior.knowledge) if isinstance(posterior, ConjugatePosterior) else Pruned(posterior.knowledge)
+    )
+    policy, known = policy[:, pruned.states], None if known is None else known[:, pruned.states]
     belief, event, empty, left_out = prepare(
-        posterior.knowledge, float(posterior.eta), policy, epsilon, epsilon == 0, known
+        pruned.knowledge, float(posterior.eta), policy, epsilon, epsilon == 0, known
     )
     if empty and (posterior.read.full_support or not jax.device_get(event).deviations.any()):
-        result = Estimate(-np.inf, 0.0, "bounds", 0, np.nan)
-    else:
-        result = _estimate(posterior, _Task(belief, event, goal, generator, method, previous))
+        return Estimate(-np.inf, 0.0, "bounds", 0, np.nan), int(left_out)
+    result = _estimate(posterior, _Task(belief, event, goal, generator, method, previous))
+    if goal.keep and result.decode is None:
+        result = replace(result, decode=partial(_conjugate_sites, posterior, pruned, belief, generator))
     return result, int(left_out)
+
+
+def _conjugate_sites(
+    posterior: Any, pruned: Pruned, belief: Belief, generator: np.random.Generator, points: np.ndarray
+) -> Draws:
+    # What cannot affect a return is independent of Alt, so plain draws supply it.
+    sites = posterior.exact_draws(len(points), generator)
+    pruned.restore(jax.vmap(belief.parameters)(jax.device_put(points)), Parameters(**sites))
+    return sites
 
 
 class _Task(NamedTuple):
@@ -107,26 +125,44 @@ class _Task(NamedTuple):
 
 @singledispatch
 def _estimate(posterior: Posterior, task: _Task) -> Estimate:
-    """Each kind of posterior has its estimators."""
-    if task.method == "splitting":
-        return _split(*task[:4])
-    if task.method == "tilting":
-        return by_tilting(*task[:4])
-    return by_counting(*task[:4], insist=task.method == "counting") or _tilt_or_split(*task[:4])
+    """Each kind of posterior has its estimators. For a conjugate one, a pilot chooses before any is tried."""
+    belief, event, goal, generator, method, _ = task
+    if method in ("splitting", "tilting"):
+        return (_split if method == "splitting" else by_tilting)(belief, event, goal, generator)
+    if method == "annealing" and event.exact:
+        raise ValueError("method='annealing' needs epsilon > 0. With epsilon = 0, use 'auto' or 'tilting'.")
+    pilot = Pilot(belief, event, generator)
+    if method == "counting" or (method == "auto" and pilot.share >= COMMON):
+        return by_counting(belief, event, pilot.share, goal, generator)
+
+    def annealed() -> Estimate:
+        return by_annealing(belief, event, pilot.crowd_loss, goal, generator)
+
+    if method == "annealing" or pilot.favours_annealing():
+        return annealed()
+    tilted = by_tilting(belief, event, goal, generator)
+    if not tilted.doubt or (event.exact and (tilted.log_prob < _SPLITTING_DEPTH or belief.size > _SPLITTING_SIZE)):
+        return tilted
+    second = _split(belief, event, goal, generator) if event.exact else annealed()
+    # Every method fails by missing part of Alt, so an estimate that is clearly the lower one is wrong.
+    if second.doubt or second.log_prob < tilted.log_prob - 3 * np.hypot(second.stderr, tilted.stderr):
+        return tilted
+    return second
 
 
 @_estimate.register
 def _sampled(posterior: SampledPosterior, task: _Task) -> Estimate:
     if task.method not in ("auto", "tempering", "counting"):
         raise ValueError(f"method={task.method!r} needs a conjugate posterior. Use 'auto', 'tempering' or 'counting'.")
-    return by_tempering(on_every_site(posterior), *task[1:4], task.previous, only_counting=task.method == "counting")
+    _, event, goal, generator, method, previous = task
+    return by_tempering(on_every_site(posterior), event, goal, generator, previous, only_counting=method == "counting")
 
 
 @_estimate.register
 def _collapsed(posterior: CollapsedPosterior, task: _Task) -> Estimate:
     if task.method != "auto":
         return _sampled(posterior, task)
-    conditioned = by_conditioning(posterior, *task[1:4], task.previous)
+    conditioned = by_conditioning(posterior, task.event, task.goal, task.generator, task.previous)
     if not conditioned.doubt or posterior.read.program.size > _TEMPERING_SIZE:
         return conditioned
     tempered = _sampled(posterior, task)
@@ -136,17 +172,6 @@ def _collapsed(posterior: CollapsedPosterior, task: _Task) -> Estimate:
 def _split(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
     particles = 1024 * int(max(min(0.1 / goal.stderr, 4), goal.keep / 512, 1))
     return by_splitting(belief, event, plain_points(belief, event, particles, generator), goal.keep > 0, generator)
-
-
-def _tilt_or_split(belief: Belief, event: Event, goal: Goal, generator: np.random.Generator) -> Estimate:
-    tilted = by_tilting(belief, event, goal, generator)
-    if not tilted.doubt or tilted.log_prob < _SPLITTING_DEPTH or belief.size > _SPLITTING_SIZE:
-        return tilted
-    split = _split(belief, event, goal, generator)
-    # Both methods fail by missing part of Alt, so an estimate that is clearly the lower one is wrong.
-    if split.doubt or split.log_prob < tilted.log_prob - 3 * np.hypot(split.stderr, tilted.stderr):
-        return tilted
-    return split
 
 
 @in_float64
@@ -163,8 +188,9 @@ def error_probability(
     """The posterior probability that `policy` is more than `epsilon` from optimal, however small.
 
     With ε = 0, the probability that its action is not optimal at some visited (stage, state) that it can reach.
-    "auto" counts draws where that suffices, samples from tilted posteriors where it does not, and falls back on
-    splitting. "tempering" is thermodynamic integration: the method for any other prior, and an independent check.
+    "auto" counts draws where that suffices. Otherwise it samples from tilted posteriors, and with ε > 0 anneals from
+    those if the MDP is large or many decisions are close. "tempering" is thermodynamic integration: the method for any
+    other prior. It and "splitting" are independent checks. The work is limited, so `stderr` can be above its target.
     """
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")

@@ -1,10 +1,11 @@
 """Γ_M, the fastest rate at which any agent can make the error probability fall.
 
-Cutting planes: the likeliest alternatives to an allocation give cuts, and a linear program over the true
-MDP's flows gives the next allocation and an upper bound.
+The likeliest alternatives to an allocation give cuts, and planning against those gives the next allocation and an
+upper bound.
 """
 
 import math
+import time
 import warnings
 from dataclasses import dataclass
 from hashlib import sha256
@@ -14,20 +15,28 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from bayes_pips.alternative.adversaries import Adversary, OutsideClassError, adversary_for
-from bayes_pips.alternative.allocation import Schedule, even_visits, maximise
+from bayes_pips.alternative.adversaries import Adversary, AmongCells, OutsideClassError, adversary_for
+from bayes_pips.alternative.allocation import Bracket, even_visits
+from bayes_pips.alternative.bundle import by_planning
+from bayes_pips.alternative.cutting_planes import by_cutting_planes
 from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import number
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import Prior
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.planning import Parameters
 from bayes_pips.mdp.solution import solve, visit_probabilities
 from bayes_pips.mdp.sparse import entries
 from bayes_pips.precision import in_float64
-from bayes_pips.progress import counting_steps
+from bayes_pips.progress import counting_steps, report_status
 
-_TIGHT, _LOOSE = 1e-3, 0.1
-_HARMONIC_ROUNDS = 20
+# A hard problem settles for a wider bracket, rather than taking minutes: these widths, after so many rounds on a small
+# MDP. A round on a larger one counts as several.
+_WIDTHS, _ROUNDS = (1e-3, 0.015, 0.02, 0.04, 0.05, 0.1), (30, 50, 130, 200, 400, 500)
+_SMALL_MDP, _MAX_ROUNDS = 30_000, 2500
+_DENSE_ENTRIES = 2**25
+# Up to so many cells a linear program is the quicker way: fewer if the alternatives are many and hard to find.
+_PROGRAM_CELLS = {True: 1000, False: 40}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,16 +89,20 @@ def lower_bound(
     policy: ArrayLike | None = None,
     likelihood: str = "gaussian",
     tolerance: float | None = None,
+    seconds: float | None = None,
     progress: bool = True,
 ) -> LowerBound:
     """Γ_M, against the alternatives that the prior allows. The fewer those are, the higher it is.
 
     With ε > 0 it is the rate for `policy`, by default the optimal one. `tolerance` is the bracket's
-    relative width: by default 0.1%, relaxed to at most 10% where that converges slowly.
+    relative width: by default 0.1%, relaxed to at most 10% where that converges slowly. After about `seconds`, or on
+    Ctrl-C, it warns and gives the bracket so far.
     """
     width = None if tolerance is None else number("tolerance", tolerance, positive=True)
+    deadline = math.inf if seconds is None else time.monotonic() + number("seconds", seconds, positive=True)
+    model, epsilon = read_model(prior, mdp.problem, likelihood), number("epsilon", epsilon)
     with counting_steps("Bounding the rate", progress):
-        return optimal_rate(mdp, read_model(prior, mdp.problem, likelihood), number("epsilon", epsilon), policy, width)
+        return optimal_rate(mdp, model, epsilon, policy, width, deadline)
 
 
 def setting_of(mdp: MDP, model: Model, epsilon: float, policy: np.ndarray) -> str:
@@ -115,7 +128,12 @@ def setting_of(mdp: MDP, model: Model, epsilon: float, policy: np.ndarray) -> st
 
 @in_float64
 def optimal_rate(
-    mdp: MDP, model: Model, epsilon: float, policy: ArrayLike | None, tolerance: float | None = None
+    mdp: MDP,
+    model: Model,
+    epsilon: float,
+    policy: ArrayLike | None,
+    tolerance: float | None = None,
+    deadline: float = math.inf,
 ) -> LowerBound:
     model.require_covering(mdp)
     if model.learns_noise or model.family.learns_noise:
@@ -125,18 +143,12 @@ def optimal_rate(
     model.cells.require_matching_stages(mdp)
     actions = target_policy(mdp, model, policy, epsilon)
     adversary, setting = adversary_for(mdp, model, actions, epsilon), setting_of(mdp, model, epsilon, actions)
-    # A hard problem settles for a wider bracket, rather than taking minutes.
-    rounds, patient_rounds = (150, 60) if epsilon == 0 else (60, 20)
-    widths = np.clip(_TIGHT * 1.25 ** (np.arange(rounds) - patient_rounds), _TIGHT, _LOOSE)
-    widths = widths if tolerance is None else np.full(4 * rounds, tolerance)
-    schedule = Schedule(widths, adversary.cuts_per_round, _HARMONIC_ROUNDS * adversary.harmonic)
     try:
-        lower, upper, allocation = maximise(mdp, adversary.respond, schedule)
+        lower, upper, allocation = _narrowed(mdp, adversary, epsilon == 0, tolerance, deadline)
     except OutsideClassError as outside:
         closest, nothing = _closest_member(mdp, adversary, outside), np.full(mdp.available.shape, np.nan)
         return LowerBound(math.nan, (math.nan, math.nan), nothing, None, actions, epsilon, False, setting, closest)
-    if upper > lower * (1 + schedule.widths[-1]):
-        warnings.warn(f"Γ_M is only known to lie between {lower:.4g} and {upper:.4g}.", stacklevel=4)
+    hardest = adversary.hardest(allocation)
     if math.isinf(lower) and not adversary.impossible:
         warnings.warn("No alternative was found, so Γ_M is given as infinite, but that is not proved.", stacklevel=4)
     reached = visit_probabilities(mdp, np.eye(mdp.actions)[actions]).any(-1)
@@ -144,12 +156,48 @@ def optimal_rate(
         gamma=(lower + upper) / 2,
         bracket=(lower, upper),
         allocation=allocation,
-        alternative=None if adversary.hardest is None else adversary.prior.labelled(adversary.hardest, mdp.problem),
+        alternative=None if hardest is None else _labelled(adversary, hardest, mdp),
         policy=actions,
         epsilon=epsilon,
         bounds_episodes=epsilon == 0 and not (adversary.tested & ~reached).any(),
         setting=setting,
     )
+
+
+def _narrowed(mdp: MDP, adversary: Adversary, exact: bool, tolerance: float | None, deadline: float) -> Bracket:
+    """The first bracket that is narrow enough, or with a warning the last one."""
+    weight = max(mdp.require_horizon() * adversary.prior.concentration[0].size / _SMALL_MDP, 1) / (1 + 3 * exact)
+
+    def goal(rounds: int) -> float:
+        return tolerance or float(np.exp(np.interp(weight * rounds, _ROUNDS, np.log(_WIDTHS))))
+
+    if np.count_nonzero(even_visits(mdp)) <= _PROGRAM_CELLS[exact or not isinstance(adversary, AmongCells)]:
+        brackets = by_cutting_planes(mdp, adversary.respond, goal, exact and isinstance(adversary, AmongCells))
+    else:
+        brackets = by_planning(mdp, adversary.policy, adversary.respond, goal)
+    bracket, cause = None, ""
+    try:
+        for rounds, bracket in enumerate(brackets):
+            report_status(f"between {bracket.lower:.4g} and {bracket.upper:.4g}")
+            if bracket.is_within(goal(rounds)):
+                return bracket
+            if time.monotonic() > deadline or rounds > max(_MAX_ROUNDS / max(weight, 4), 40):
+                cause = "Out of time. " * (time.monotonic() > deadline)
+                break
+    except KeyboardInterrupt:
+        if bracket is None:
+            raise
+        cause = "Interrupted. "
+    assert bracket is not None
+    warnings.warn(f"{cause}Γ_M is only known to lie between {bracket.lower:.4g} and {bracket.upper:.4g}.", stacklevel=5)
+    return bracket
+
+
+def _labelled(adversary: Adversary, parameters: Parameters, mdp: MDP) -> xr.Dataset:
+    """Dense transitions would take more memory than all the rest on a large sparse MDP, so there they are listed."""
+    dense = len(parameters.transitions) * mdp.states**2 * mdp.actions
+    listed = adversary.prior.layout.successors is not None and dense > _DENSE_ENTRIES
+    return adversary.prior.labelled(parameters, mdp.problem, sparse=listed)
 
 
 def _closest_member(mdp: MDP, adversary: Adversary, outside: OutsideClassError) -> xr.Dataset:

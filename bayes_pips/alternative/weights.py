@@ -28,7 +28,7 @@ class Estimate:
     doubt: str = ""
     points: Float[np.ndarray, "draw coordinate"] | None = None
     log_weights: Float[np.ndarray, "draw"] | None = None
-    # Turns points into site values. None means that they are points of the conjugate belief.
+    # Turns points into site values.
     decode: Callable[[np.ndarray], dict[str, np.ndarray]] | None = None
     # Where a search for a like posterior, such as the next checkpoint's, can start.
     starts: Any = None

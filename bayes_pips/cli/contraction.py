@@ -15,7 +15,16 @@ from typing import Any
 import click
 
 import bayes_pips as bp
-from bayes_pips.cli.inputs import EPISODIC_AGENTS, agent_names, load_mdp, load_prior, mdp_options, prior_options
+from bayes_pips.cli.inputs import (
+    EPISODIC_AGENTS,
+    agent_names,
+    flat_prior_excess,
+    load_mdp,
+    load_prior,
+    mdp_options,
+    prior_flags,
+    prior_options,
+)
 from bayes_pips.cli.outputs import (
     OUTPUT_FILE,
     check_outputs,
@@ -26,7 +35,10 @@ from bayes_pips.cli.outputs import (
     to_json,
 )
 
-_AGENTS = ("PIPS", "PSRL", "Uniform")
+# The defaults for a small MDP, and for one with more than `_MANY_CELLS`, where an estimate takes seconds.
+_SMALL = {"agents": ("PIPS", "PSRL", "Uniform"), "seeds": 8, "checkpoints": 10}
+_LARGE = {"agents": ("SharpPIPS", "PSRL", "Uniform"), "seeds": 4, "checkpoints": 5, "bound_seconds": 90}
+_MANY_CELLS = 2000
 # A default run is long enough for the optimal rate to reach this log probability, within these limits.
 _DEFAULT_DEPTH, _DEFAULT_EPISODES = 50, (1_000, 50_000)
 
@@ -39,14 +51,15 @@ _DEFAULT_DEPTH, _DEFAULT_EPISODES = 50, (1_000, 50_000)
     "--agents",
     "agents",
     multiple=True,
-    help=f"Repeat, or separate by commas.  [default: {','.join(_AGENTS)}]",
+    help="Repeat, or separate by commas.  [default: PIPS,PSRL,Uniform; on a large MDP, SharpPIPS for PIPS]",
 )
 @click.option("--episodes", type=int, help="[default: 50/Γ, from 1,000 to 50,000]")
-@click.option("--seeds", default=8, show_default=True)
-@click.option("--checkpoints", default=10, show_default=True)
+@click.option("--seeds", type=int, help="[default: 8; on a large MDP, 4]")
+@click.option("--checkpoints", type=int, help="[default: 10; on a large MDP, 5]")
 @prior_options
 @mdp_options
 @click.option("--bound/--no-bound", default=True, help="Compute the optimal rate Γ.  [default: yes]")
+@click.option("--bound-seconds", type=float, help="Settle for Γ's bracket by then.  [default: on a large MDP, 90]")
 @click.option("--plot", type=OUTPUT_FILE, help="[default: SOURCE-contraction.png]")
 @click.option("--save", type=OUTPUT_FILE, help="Write the curves to this NetCDF file.")
 @click.option("--save-runs", type=OUTPUT_FILE, help="Write the runs to this NetCDF file.")
@@ -61,31 +74,48 @@ def contraction(source: str, **options: Any) -> None:
     plot = options["plot"] or Path(f"{Path(source).stem}-contraction.png")
     with plain_messages():
         check_outputs(source, plot, options["save"], options["save_runs"])
-        names = agent_names(options["agents"] or _AGENTS, EPISODIC_AGENTS)
+        options["agents"] = tuple(agent_names(options["agents"], EPISODIC_AGENTS))
         mdp = load_mdp(source, options)
-        curve, bound = _measure(source, mdp, names, options)
-        summary = _summary(source, mdp, curve, bound)
+        options = _with_defaults(mdp, options)
+        curve, bound = _measure(source, mdp, options)
+        summary = _summary(source, mdp, curve, bound) | {"prior": _prior_in_words(options)}
         summary["plot"] = str(plot) if _write_plot(source, curve, bound, plot) else None
     click.echo(to_json(summary) if options["as_json"] else _table(summary))
 
 
-def _measure(
-    source: str, mdp: "bp.MDP", names: list[str], options: dict[str, Any]
-) -> tuple[Any, "bp.LowerBound | None"]:
+def _with_defaults(mdp: "bp.MDP", options: dict[str, Any]) -> dict[str, Any]:
+    """Those that suit the MDP's size, and a prior under which the curve can fall."""
+    defaults: dict[str, Any] = _LARGE if mdp.problem.available.size > _MANY_CELLS else _SMALL
+    options = options | {name: value for name, value in defaults.items() if options[name] in (None, ())}
+    if not (excess := flat_prior_excess(mdp, options)):
+        return options
+    warnings.warn(
+        f"{excess} This run takes {prior_flags(excess)}. For the flat prior, add --prior paper.", stacklevel=1
+    )
+    return options | {"declared_support": True, "shared_stages": excess.stationary}
+
+
+def _prior_in_words(options: dict[str, Any]) -> str:
+    declared = [key.replace("_", " ") for key in ("declared_support", "shared_stages", "known_rewards") if options[key]]
+    return ", ".join([options["prior"] or "paper", *declared])
+
+
+def _measure(source: str, mdp: "bp.MDP", options: dict[str, Any]) -> tuple[Any, "bp.LowerBound | None"]:
     from bayes_pips.alternative.ties import require_answerable
     from bayes_pips.experiments.simulate import Simulation
 
     prior = load_prior(mdp, options)
     model = {"prior": prior, "likelihood": options["likelihood"]}
-    agents = {name: getattr(bp.agents, name)(**model) for name in names}
+    agents = {name: getattr(bp.agents, name)(**model) for name in options["agents"]}
     epsilon, episodes, (fewest, most) = options["epsilon"], options["episodes"], _DEFAULT_EPISODES
-    sizes = {"seeds": options["seeds"], "checkpoints": options["checkpoints"]}
+    sizes = {"seeds": options["seeds"], "checkpoints": options["checkpoints"], "epsilon": epsilon}
     Simulation.of(mdp, agents, most if episodes is None else episodes, **sizes)
     require_answerable(mdp, prior, options["likelihood"], epsilon)
     progress = sys.stderr.isatty()
     if progress and options["bound"]:
         click.echo("Computing the optimal rate...", err=True)
-    bound = bp.lower_bound(mdp, **model, epsilon=epsilon, progress=progress) if options["bound"] else None
+    limits = {"epsilon": epsilon, "seconds": options["bound_seconds"], "progress": progress}
+    bound = bp.lower_bound(mdp, **model, **limits) if options["bound"] else None
     # An MDP outside the prior's class has no optimal rate, as the warning has said.
     bound = bound if bound and bound.closest is None else None
     if episodes is None:
@@ -94,7 +124,7 @@ def _measure(
         runs = finished("runs", bp.simulate(mdp, agents, episodes=episodes, folder=folder, progress=progress, **sizes))
         if options["save_runs"]:
             bp.save(runs, options["save_runs"])
-        curve = finished("curve", bp.contraction(runs, epsilon=epsilon, progress=progress))
+        curve = finished("curve", bp.contraction(runs, progress=progress))
     if options["save"]:
         bp.save(curve, options["save"])
     return curve, bound
@@ -168,7 +198,8 @@ def _table(summary: dict[str, Any]) -> str:
     gamma, seeds = summary["gamma"], summary["seeds"]
     lines = [
         "{source}: {states} states, {actions} actions, horizon {horizon}, V* = {optimal_value:.6g}, "
-        "σ = {likelihood_std:.3g}, ε = {epsilon:g}".format(**summary)
+        "σ = {likelihood_std:.3g}, ε = {epsilon:g}".format(**summary),
+        f"Prior: {summary['prior']}",
     ]
     if gamma:
         lines.append("Optimal rate Γ = {:.4g} (between {:.4g} and {:.4g})".format(gamma, *summary["gamma_bracket"]))

@@ -1,6 +1,7 @@
 """`bayes-pips identify`."""
 
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -9,9 +10,11 @@ import bayes_pips as bp
 from bayes_pips.cli.inputs import (
     EPISODIC_AGENTS,
     agent_names,
+    flat_prior_excess,
     load_mdp,
     load_prior,
     mdp_options,
+    prior_flags,
     prior_options,
     refuse_options,
 )
@@ -64,6 +67,8 @@ def identify(source: str, **options: Any) -> None:
             raise ValueError("--reward-bounds is for --live. An MDP holds its own rewards.")
         declared = _declared(source, options) if options["live"] else {}
         mdp: Any = source if options["live"] else load_mdp(source, options)
+        if not options["live"] and (excess := flat_prior_excess(mdp, options)):
+            warnings.warn(f"{excess} If you know the support, add {prior_flags(excess)}.", stacklevel=1)
         result = bp.identify(
             mdp,
             agent=getattr(bp.agents, name)(prior=load_prior(mdp, options), likelihood=options["likelihood"]),
@@ -82,7 +87,17 @@ def identify(source: str, **options: Any) -> None:
 def _declared(source: str, options: dict[str, Any]) -> dict[str, Any]:
     """What the options declare about a live environment."""
     given = {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
-    of_tables = ("columns", "ignore", "decimal", "encoding", "order", "wildcard", "declared_support", "known_rewards")
+    of_tables: tuple[str, ...] = (
+        "columns",
+        "ignore",
+        "decimal",
+        "encoding",
+        "order",
+        "wildcard",
+        "declared_support",
+        "known_rewards",
+    )
+    of_tables += ("env_options",)
     refuse_options(given, "a live environment", *of_tables)
     if "horizon" not in given:
         raise ValueError(f"{source} needs --horizon, the number of steps in an episode.")

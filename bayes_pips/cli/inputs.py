@@ -1,5 +1,6 @@
 """The options that name an MDP, a prior and agents, and the objects that they describe."""
 
+import ast
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ import bayes_pips as bp
 _BUILT_INS = ("moca", "river_swim", "combination_lock")
 _PRIORS = ("paper", "sparse", "jeffreys", "hierarchical")
 _FILE_OPTIONS = ("columns", "ignore", "terminal_states", "decimal", "encoding", "order", "wildcard")
-_MDP_OPTIONS = ("horizon", "reward_std", "reward_range", "initial", *_FILE_OPTIONS)
+_MDP_OPTIONS = ("horizon", "reward_std", "reward_range", "initial", "env_options", *_FILE_OPTIONS)
 _READING = (
     "horizon",
     "initial",
@@ -42,6 +43,7 @@ mdp_options = _together(
     click.option("--reward-std", type=float, help="Gaussian noise added to the rewards."),
     click.option("--reward-range", type=(float, float), metavar="LOW HIGH", help="The prior's range of mean rewards."),
     click.option("--initial", metavar="STATE", help="The start state."),
+    click.option("--env-option", "env_options", multiple=True, metavar="NAME=VALUE", help="For gymnasium.make."),
     click.option("--column", "columns", multiple=True, metavar="ROLE=NAME", help="A file's name for a column."),
     click.option("--ignore", multiple=True, metavar="NAME", help="A column of a file to leave out."),
     click.option("--terminal-state", "terminal_states", multiple=True, metavar="STATE", help="Episodes end here."),
@@ -51,7 +53,7 @@ mdp_options = _together(
     click.option("--order", type=click.Choice(["state-first", "action-first"]), help="The axes of an .npz file."),
 )
 prior_options = _together(
-    click.option("--prior", default="paper", show_default=True, help=f"{', '.join(_PRIORS)}, or a .py file to run."),
+    click.option("--prior", help=f"{', '.join(_PRIORS)}, or a .py file to run.  [default: paper]"),
     click.option("--likelihood", default="gaussian", type=click.Choice(["gaussian", "unknown_variance", "bernoulli"])),
     click.option("--concentration", type=float, help="The paper's prior's Dirichlet parameter.  [default: 1]"),
     click.option("--declared-support", is_flag=True, help="The prior knows which transitions are impossible."),
@@ -118,9 +120,11 @@ def load_mdp(source: str, options: dict[str, Any]) -> "bp.MDP":
         given["columns"] = column_mapping(given["columns"])
     built_in = {name.replace("_", ""): name for name in _BUILT_INS}.get(re.sub("[-_]", "", source.lower()))
     if built_in:
-        refuse_options(given, source, *_FILE_OPTIONS, "initial", "reward_range", *["horizon"] * (built_in == "moca"))
+        fixed = ("env_options", "initial", "reward_range", *["horizon"] * (built_in == "moca"))
+        refuse_options(given, source, *_FILE_OPTIONS, *fixed)
         return getattr(bp.environments, built_in)(**given)
     if Path(source).is_file():
+        refuse_options(given, source, "env_options")
         return bp.read_mdp(source, **given)
     if not re.search(r"-v\d+$", source):
         raise ValueError(
@@ -129,7 +133,24 @@ def load_mdp(source: str, options: dict[str, Any]) -> "bp.MDP":
     refuse_options(given, source, *_FILE_OPTIONS)
     if "horizon" not in given:
         raise ValueError(f"{source} needs --horizon, the number of steps in an episode.")
-    return bp.from_gymnasium(source, **given)
+    return bp.from_gymnasium(_environment(source, given.pop("env_options", ())), **given)
+
+
+def _environment(source: str, options: Sequence[str]) -> Any:
+    if not options:
+        return source
+    from bayes_pips.io.gymnasium import make_environment
+
+    if not all("=" in pair for pair in options):
+        raise ValueError("--env-option takes NAME=VALUE, such as is_rainy=True.")
+    return make_environment(source, **{name: _value(text) for name, text in (pair.split("=", 1) for pair in options)})
+
+
+def _value(text: str) -> Any:
+    """A number, a truth value or a list as Python writes it, or else the text."""
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+    return text
 
 
 def refuse_options(given: dict[str, Any], source: str, *names: str) -> None:
@@ -139,7 +160,7 @@ def refuse_options(given: dict[str, Any], source: str, *names: str) -> None:
 
 
 def load_prior(mdp: "bp.MDP", options: dict[str, Any]) -> Any:
-    name, keys = options["prior"], ("concentration", "declared_support", "known_rewards", "shared_stages")
+    name, keys = options["prior"] or "paper", ("concentration", "declared_support", "known_rewards", "shared_stages")
     given = {key: options[key] for key in keys if options[key] is not None and options[key] is not False}
     inapplicable = {"paper": [], "hierarchical": ["concentration", "shared_stages"]}.get(name, ["concentration"])
     refuse_options(given, f"--prior {name}", *(inapplicable if name in _PRIORS else keys))
@@ -147,6 +168,18 @@ def load_prior(mdp: "bp.MDP", options: dict[str, Any]) -> Any:
         if given.pop(flag, False):
             given[keyword] = mdp
     return getattr(bp.priors, name)(**given) if name in _PRIORS else bp.read_prior(name)
+
+
+def flat_prior_excess(mdp: "bp.MDP", options: dict[str, Any]) -> Any:
+    """How much too much the default prior has to learn, unless the options say what the transitions' prior is."""
+    from bayes_pips.experiments.flat_prior import Excess
+
+    chosen = any(options[key] for key in ("prior", "concentration", "declared_support", "shared_stages"))
+    return None if chosen else Excess.of(mdp)
+
+
+def prior_flags(excess: Any) -> str:
+    return "--declared-support" + " --shared-stages" * excess.stationary
 
 
 def agent_names(given: Sequence[str], offered: Sequence[str]) -> list[str]:

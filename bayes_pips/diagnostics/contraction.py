@@ -41,7 +41,7 @@ def contraction(
     *,
     prior: Prior | Mapping[str, Prior] | None = None,
     likelihood: str | None = None,
-    epsilon: float = 0.0,
+    epsilon: float | None = None,
     policy: ArrayLike | None = None,
     target_stderr: float = 0.1,
     seed: int = 0,
@@ -50,11 +50,12 @@ def contraction(
 ) -> xr.Dataset:
     """log Pr(`policy` is not ε-optimal) at each checkpoint of `simulate`'s runs, and `rate` = −log Pr / t.
 
-    `policy` defaults to the true optimal one, and `prior` and `likelihood` to each agent's own. `prior` may be a
-    dict by agent name. With ε = 0 the policy is tested wherever any policy can reach in the true MDP, visited or not.
-    After Ctrl-C it warns, and the estimates not yet made are NaN.
+    `policy` defaults to the true optimal one, `epsilon` to `simulate`'s, and `prior` and `likelihood` to each agent's
+    own. `prior` may be a dict by agent name. With ε = 0 the policy is tested wherever any policy can reach in the true
+    MDP, visited or not. After Ctrl-C it warns, and the estimates not yet made are NaN.
     """
-    mdp, epsilon = mdp_of(runs), number("epsilon", epsilon)
+    mdp, simulated = mdp_of(runs), float(stored(runs, "epsilon")) if epsilon is None and "epsilon" in runs else 0.0
+    epsilon = simulated if epsilon is None else number("epsilon", epsilon)
     if "transition_counts" not in runs:
         raise ValueError("contraction takes the runs from simulate, with their transition_counts.")
     goal, seed = Goal(number("target_stderr", target_stderr, positive=True)), whole_number("seed", seed, 0)

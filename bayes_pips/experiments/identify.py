@@ -16,6 +16,7 @@ from bayes_pips.alternative.ties import target_policy
 from bayes_pips.checks import error_chance, number
 from bayes_pips.experiments.arguments import checkpoint_list, require_room_to_record, seed_list
 from bayes_pips.experiments.certificate import Certificate, Certifier, check_times, withheld
+from bayes_pips.experiments.flat_prior import warn_of_flat_prior
 from bayes_pips.experiments.loop import EpisodicRun, EpisodicSetup
 from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
 from bayes_pips.experiments.records import mdp_variables
@@ -84,6 +85,7 @@ def identify(
     agents = {type(agent).__name__: task.pop("agent").aimed_at(task["delta"], task["epsilon"])}
     setup_for = partial(_Identification, mdp, threads=min(core_count(workers), len(seeds)), **task)
     runner = Runner(executor, workers, save_every, progress)
+    warn_of_flat_prior(mdp, [agent], 3)
     with holding(folder):
         recorder = _Verdicts(setup_for, agents, seeds, list(check_times(limit)), folder, exact=False)
         runner.play([recorder])

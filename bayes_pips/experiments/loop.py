@@ -24,8 +24,9 @@ from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.online import starting_knowledge
 from bayes_pips.inference.samplers import as_key, key_words, seeded
 from bayes_pips.io.archives import Arrays
+from bayes_pips.mdp.following import policy_value
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.planning import Parameters, Structure, choices, policy_value
+from bayes_pips.mdp.planning import Parameters, Structure, choices
 from bayes_pips.mdp.rollout import Simulator, rollout
 from bayes_pips.mdp.solution import Solution, solve, true_model
 from bayes_pips.parallel import Advance, next_stretch

@@ -11,7 +11,9 @@ import numpy as np
 import xarray as xr
 
 from bayes_pips.agents.base import Agent
+from bayes_pips.checks import number
 from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, require_room_to_record, seed_list
+from bayes_pips.experiments.flat_prior import warn_of_flat_prior
 from bayes_pips.experiments.loop import EpisodicSetup, solved
 from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
 from bayes_pips.experiments.records import mdp_variables, model_variables
@@ -36,15 +38,23 @@ class Simulation(NamedTuple):
     seeds: Sequence[int]
     times: list[int]
     exact: bool
+    epsilon: float
 
     @classmethod
     def of(
-        cls, mdp: MDP, agents: Agents, episodes: int, seeds: int | Sequence[int], checkpoints: int | Sequence[int]
+        cls,
+        mdp: MDP,
+        agents: Agents,
+        episodes: int,
+        seeds: int | Sequence[int],
+        checkpoints: int | Sequence[int],
+        epsilon: float = 0.0,
     ) -> "Simulation":
         if not isinstance(mdp, MDP):
             raise ValueError(f"mdp must be an MDP, not {type(mdp).__name__}. from_gymnasium and read_mdp make one.")
-        times = checkpoint_list(checkpoints, episodes)
-        plan = cls(mdp, named_agents(agents), seed_list(seeds), times, not isinstance(checkpoints, Integral))
+        times, epsilon = checkpoint_list(checkpoints, episodes), number("epsilon", epsilon)
+        named = {name: agent.measured_at(epsilon) for name, agent in named_agents(agents).items()}
+        plan = cls(mdp, named, seed_list(seeds), times, not isinstance(checkpoints, Integral), epsilon)
         remedy = "Use fewer checkpoints, seeds or agents, or a shorter horizon."
         require_room_to_record(plan.runs, len(times), plan.recorded_bytes / plan.runs, remedy)
         return plan
@@ -83,6 +93,7 @@ class SimulationRecorder(Recorder):
 
     def __init__(self, plan: Simulation, folder: FilePath | None, runner: Runner) -> None:
         self._mdp, self._listed, self._policy_type = plan.mdp, plan.listed, plan.policy_type
+        self._measured = {"epsilon": plan.epsilon} if plan.epsilon else {}
         threads = min(runner.workers, plan.runs)
         # A batch must not leave a core idle.
         spare = min(len(plan.seeds), plan.runs // threads) if runner.is_local else None
@@ -107,6 +118,7 @@ class SimulationRecorder(Recorder):
         runs = xr.Dataset(
             {name: ((*RUN, *_DIMS.get(name, ())), column) for name, column in columns.items()}
             | {"agent_settings": ("agent", [repr(setup.agent) for setup in self.setups])}
+            | self._measured
             | mdp_variables(mdp)
             | model_variables([setup.model for setup in self.setups]),
             self.coords() | mdp.problem.coords,
@@ -143,6 +155,7 @@ def simulate(
     *,
     episodes: int,
     seeds: int | Sequence[int],
+    epsilon: float = 0.0,
     checkpoints: int | Sequence[int] = 20,
     folder: FilePath | None = None,
     executor: Executor | Any = None,
@@ -156,6 +169,7 @@ def simulate(
 
     Args:
         seeds: A count, for 0 to count − 1, or a list.
+        epsilon: The ε that `contraction` will measure. PIPS and SharpPIPS aim at it, unless they have their own.
         checkpoints: The episodes at which to record, or how many, spaced evenly in log over the last two
             decades. The last is always `episodes`.
         folder: Where each run is saved: every `save_every` seconds, on Ctrl-C and at its end. A later call goes on
@@ -164,9 +178,10 @@ def simulate(
         workers: Threads. By default, one for each core.
     """
     plan, runner = (
-        Simulation.of(mdp, agents, episodes, seeds, checkpoints),
+        Simulation.of(mdp, agents, episodes, seeds, checkpoints, epsilon),
         Runner(executor, workers, save_every, progress),
     )
+    warn_of_flat_prior(mdp, plan.agents.values(), 3)
     with holding(folder):
         recorder = SimulationRecorder(plan, folder, runner)
         runner.play([recorder])

@@ -11,6 +11,7 @@ import xarray as xr
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.experiments.arguments import Agents, named_agents
+from bayes_pips.experiments.flat_prior import warn_of_flat_prior
 from bayes_pips.experiments.folders import file_name
 from bayes_pips.experiments.recorder import warn_of_interruption
 from bayes_pips.experiments.runner import Runner
@@ -31,6 +32,7 @@ def sweep(
     *,
     episodes: int,
     seeds: int | Sequence[int],
+    epsilon: float = 0.0,
     priors: Priors | None = None,
     checkpoints: int | Sequence[int] = 20,
     folder: FilePath | None = None,
@@ -45,6 +47,7 @@ def sweep(
 
     Args:
         mdps: A dict from names to MDPs. A lone MDP is called "mdp".
+        epsilon: As in `simulate`.
         priors: A dict from names to priors, which replace the agents' own. For a prior that depends on the MDP,
             give a dict from the MDPs' names in its place. The runs are called "agent, prior".
         folder: Where each run is saved, every `save_every` seconds and at its end. A later call does only what is
@@ -53,7 +56,7 @@ def sweep(
     """
     named, runner = named_agents(agents), Runner(executor, workers, save_every, progress)
     plans = {
-        name: Simulation.of(mdp, _with_priors(named, priors, name), episodes, seeds, checkpoints)
+        name: Simulation.of(mdp, _with_priors(named, priors, name), episodes, seeds, checkpoints, epsilon)
         for name, mdp in _named_mdps(mdps).items()
     }
     require_memory(
@@ -61,6 +64,8 @@ def sweep(
         "Recording this sweep",
         "Use fewer checkpoints, or sweep over a few MDPs at a time.",
     )
+    for plan in plans.values():
+        warn_of_flat_prior(plan.mdp, plan.agents.values(), 3)
     recorders = {}
     with ExitStack() as held:
         for name, plan in plans.items():

@@ -83,14 +83,14 @@ def from_gymnasium(
     return mdp
 
 
-def make_environment(name: str) -> Any:
+def make_environment(name: str, /, **options: Any) -> Any:
     try:
         import gymnasium
     except ImportError as error:
         raise ImportError(f"Making {name!r} needs Gymnasium: pip install gymnasium") from error
     try:
-        return gymnasium.make(name)
-    except gymnasium.error.Error as error:
+        return gymnasium.make(name, **options)
+    except (gymnasium.error.Error, TypeError, KeyError) as error:
         raise ValueError(f"Gymnasium cannot make {name!r}: {error}") from error
 
 

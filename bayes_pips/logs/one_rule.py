@@ -13,7 +13,8 @@ from jaxtyping import Array
 
 from bayes_pips.inference.estimate import Estimate
 from bayes_pips.logs.fitted import FittedLog
-from bayes_pips.mdp.planning import Parameters, Structure, choices, occupancy, plan, policy_value, start_sources
+from bayes_pips.mdp.following import policy_value
+from bayes_pips.mdp.planning import Parameters, Structure, choices, occupancy, plan, start_sources
 from bayes_pips.precision import compiled
 
 _ROUNDS, _CANDIDATES = 30, (4, 256)

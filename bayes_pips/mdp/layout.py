@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     Padded: `(stage, state, action, outcome)`, where `successors` gives each outcome's next state.
     Blocked, for rows of very unequal widths: `(stage, block, 1, outcome)`. A cell's row is the blocks from its
     `first`, which have its flat index as their `owners`. `depths` counts up to the most blocks in a row.
+    `one_action` has room for each state's widest row.
 
     Padding repeats its row's last successor, and has probability 0.
     """
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     owners: Int[Array, "block"] | None = None
     first: Int[Array, "state action"] | None = None
     depths: Int[Array, "depth"] | None = None
+    one_action: "Layout | None" = None
 
     @classmethod
     def of(cls, shape: tuple[int, ...], indices: Indices, *, blocks: bool = True) -> tuple["Layout", np.ndarray]:
@@ -59,9 +61,15 @@ class Layout(NamedTuple):
         successors[positions] = indices[3]
         if size == len(widths):
             return cls(successors.reshape(stages, states, actions, width)), positions  # type: ignore[arg-type]
-        parts = np.repeat(np.arange(len(widths)), lengths), first.reshape(states, actions), np.arange(lengths.max())
-        listed: Any = (successors.reshape(stages, size, 1, width), *(part.astype(np.int32) for part in parts))
-        return cls(*listed), positions
+        lengths, listed = lengths.reshape(states, actions), successors.reshape(stages, size, 1, width)
+        one_action = cls._blocked(lengths.max(-1, keepdims=True))
+        return cls._blocked(lengths)._replace(successors=listed, one_action=one_action), positions  # type: ignore[arg-type]
+
+    @classmethod
+    def _blocked(cls, lengths: Int[np.ndarray, "state action"]) -> "Layout":
+        first = lengths.cumsum().reshape(lengths.shape) - lengths
+        parts = np.repeat(np.arange(lengths.size), lengths.ravel()), first, np.arange(lengths.max())
+        return cls(None, *(part.astype(np.int32) for part in parts))  # type: ignore[arg-type]
 
     def spread(self, cells: Any) -> Any:
         """Each cell's value, in a shape that broadcasts against its row."""
@@ -123,6 +131,19 @@ class Layout(NamedTuple):
         own = owners == jnp.expand_dims(state * self.first.shape[1] + action, -1)
         rows = jnp.where(own[..., None], jnp.asarray(table)[stage[..., None], blocks, 0], fill)
         return rows.reshape(*blocks.shape[:-1], -1)
+
+    def taken(self, cells: Int[Array, "state"]) -> tuple["Layout", Array, Any]:
+        """For the flat index of one cell in each state: their rows' layout, their places, and which of those are real.
+
+        The places count through a stage's rows or blocks. The layout has no `successors`.
+        """
+        if self.one_action is None:
+            return DENSE, cells, True
+        states, first, owners = (jnp.asarray(part) for part in (*self.one_action[1:3], self.owners))
+        depths = jnp.arange(len(states), dtype=jnp.int32) - first[states, 0]
+        blocks = jnp.ravel(jnp.asarray(self.first))[cells][states] + depths
+        own = owners.at[blocks].get(mode="fill", fill_value=-1) == cells[states]
+        return self.one_action, jnp.where(own, blocks, 0), own[:, None, None]
 
     def position(self, state: Any, action: Any, outcome: Any) -> Indices:
         """Where a stage's table holds an outcome, which counts from the start of its row."""

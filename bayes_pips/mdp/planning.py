@@ -16,6 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from bayes_pips.mdp.layout import DENSE, Layout
 
+# Checking an index costs as much as using it.
+IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
 
 class Criterion:
     """What makes a policy best. A subclass is a pytree, and `plan` asks it for the values."""
@@ -83,7 +86,7 @@ def outcome_values(structure: Structure, stage: Array, next_values: Float[Array,
     """The value of each outcome of each cell, in a shape that broadcasts against the stage's rows."""
     values = next_values
     if (successors := structure.layout.successors) is not None:
-        values = values.at[at_stage(successors, stage)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        values = values.at[at_stage(successors, stage)].get(**IN_BOUNDS)
     if structure.continuation is not None:
         values = values * at_stage(structure.continuation, stage).astype(values.dtype)
     if structure.payoffs is not None:
@@ -138,7 +141,9 @@ def best_value(q: Array, allowed: Array) -> Array:
 
 
 def greedy(q: Array, allowed: Array) -> Int[Array, "stage state"]:
-    return jnp.where(allowed, q, -jnp.inf).argmax(-1).astype(jnp.int32)
+    """The first of the best allowed actions. Two plain reductions are several times quicker than `argmax`."""
+    q, count = jnp.where(allowed, q, -jnp.inf), q.shape[-1]
+    return jnp.where(q == q.max(-1, keepdims=True), np.arange(count, dtype=np.int32), count).min(-1) % count
 
 
 def choices(structure: Structure, policy: Int[Array, "stage state"]) -> Bool[Array, "stage state action"]:
@@ -149,19 +154,6 @@ def choices(structure: Structure, policy: Int[Array, "stage state"]) -> Bool[Arr
 def plan(structure: Structure, parameters: Parameters, allowed: Array | None = None) -> Values:
     """Optimal values under the structure's criterion, over the `allowed` actions. By default all that are available."""
     return structure.criterion.values(structure, parameters, structure.available if allowed is None else allowed)
-
-
-def policy_value(structure: Structure, parameters: Parameters, policy: Int[Array, "stage state"]) -> Float[Array, ""]:
-    """A policy's expected return. Where it can, this reads only the rows that the policy takes."""
-    if structure.layout.owners is not None or structure.layout.successors is None:
-        return structure.initial @ plan(structure, parameters, choices(structure, policy)).v[0]
-
-    def taken(table: Array) -> Array:
-        actions = policy.reshape(*policy.shape, *[1] * (table.ndim - 2))
-        return jnp.take_along_axis(table, actions, 2, mode="clip")
-
-    one_action = jax.tree.map(taken, (structure._replace(initial=None), parameters))  # type: ignore[arg-type]
-    return structure.initial @ plan(*one_action).v[0]
 
 
 def evaluate_weights(
@@ -186,7 +178,7 @@ def arrivals(structure: Structure, stage: Array, flow: Float[Array, "state actio
         flow = flow * at_stage(structure.continuation, stage)
     if (successors := structure.layout.successors) is None:
         return flow.sum((0, 1))
-    return jnp.zeros(len(structure.initial), flow.dtype).at[at_stage(successors, stage)].add(flow)
+    return jnp.zeros(len(structure.initial), flow.dtype).at[at_stage(successors, stage)].add(flow, **IN_BOUNDS)
 
 
 def push(structure: Structure, transitions: Array | NestedRows, stage: Array, visits: Array) -> Float[Array, "state"]:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from bayes_pips.mdp.following import policy_value
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import (
     Parameters,
@@ -19,7 +20,6 @@ from bayes_pips.mdp.planning import (
     expect,
     occupancy,
     plan,
-    policy_value,
     reachable,
     start_sources,
 )
