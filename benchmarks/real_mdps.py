@@ -1,4 +1,4 @@
-"""The MDPs of real size that several benchmarks share, each with the ε and the prior that it is measured under."""
+"""The MDPs of `real_size`, each with the ε and the prior that it is measured under."""
 
 from typing import NamedTuple
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -104,15 +105,19 @@ def _best_allocation(
     cuts: np.ndarray, flows: sparse.csr_array, sources: np.ndarray, limits: np.ndarray | None
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The greatest min(cuts·w) over the allocations w, that w, and which cuts bind."""
-    solved = linprog(
+    program = partial(
+        linprog,
         np.r_[np.zeros(cuts.shape[1]), -1],
         A_ub=sparse.csr_array(np.c_[-np.where(cuts > 1e-7, cuts, 0), np.ones(len(cuts))]),
         b_ub=np.zeros(len(cuts)),
         A_eq=sparse.hstack([flows, sparse.csr_array((len(sources), 1))]),
         b_eq=sources,
         bounds=(0, None) if limits is None else np.r_[limits, [[0, np.inf]]],
-        options={"presolve": False},
     )
-    if not solved.success:
+    # The simplex method is the quicker, but the cuts can span more digits than it copes with.
+    if (
+        not (solved := program(options={"presolve": False})).success
+        and not (solved := program(method="highs-ipm")).success
+    ):
         raise RuntimeError(f"The linear program for Γ_M failed: {solved.message}")
     return -solved.fun, np.maximum(solved.x[:-1], 0), solved.ineqlin.marginals < 0
