@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayes_pips.agents.challengers import Challenger, Tries
+from bayes_pips.alternative.descent import Effort, Modes
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.mixture import Mixture, propose
-from bayes_pips.alternative.modes import Effort, Modes, search, slot_count
+from bayes_pips.alternative.modes import search, slot_count
 from bayes_pips.alternative.tilting import origin, reward_log_normaliser, row_excess
 from bayes_pips.checks import whole_number
 from bayes_pips.inference.belief import Belief, Point

@@ -8,9 +8,10 @@ import numpy as np
 
 from bayes_pips.agents.stopping import Question
 from bayes_pips.alternative.budget import GRADIENTS_A_DESCENT, affordable_gradients, is_large
+from bayes_pips.alternative.descent import Effort
 from bayes_pips.alternative.likeliest import likeliest_alternatives
 from bayes_pips.alternative.margins import Margins
-from bayes_pips.alternative.modes import Effort, find_modes
+from bayes_pips.alternative.modes import find_modes
 from bayes_pips.inference import laplace
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.misfit import misfit

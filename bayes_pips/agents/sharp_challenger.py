@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bayes_pips.agents.challengers import Challenger, Round, Tries
 from bayes_pips.agents.joint_challenger import joint_information
 from bayes_pips.alternative.budget import affordable_gradients
+from bayes_pips.alternative.descent import roughly_likeliest
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.gaps import Cells, gap_information
-from bayes_pips.alternative.modes import roughly_likeliest
 from bayes_pips.inference.belief import Belief, Information
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.planning import Parameters, optimal_policy

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayes_pips.alternative.allocation import Cuts, Response
+from bayes_pips.alternative.descent import Effort, Modes
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.likeliest import Alternatives, likeliest_alternatives
 from bayes_pips.alternative.margins import Margins
-from bayes_pips.alternative.modes import Effort, Modes, compiled_search, slot_count
+from bayes_pips.alternative.modes import compiled_search, slot_count
 from bayes_pips.alternative.probability import prepare
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior
@@ -49,6 +50,10 @@ class OutsideClassError(Exception):
 class Adversary:
     """`tested` marks the decisions of the event, and `impossible` says that it is provably empty."""
 
+    # Whether each response lists every alternative, at a cost near that under a normal posterior with independent
+    # cells; and whether they are whole policies among independent cells, which are far too many to list.
+    harmonic = countless = False
+
     def __init__(self, mdp: MDP, prior: Knowledge, policy: np.ndarray, epsilon: float) -> None:
         solution = solve(mdp)
         self._mdp, self.prior, self.policy, self._generator = mdp, prior, policy, seeded(0)
@@ -63,7 +68,7 @@ class Adversary:
                 f"The policy is not optimal at {mdp.labels.cell(*np.argwhere(mistaken)[0])}, so its error never falls."
             )
         # A shared row is read from the stages at which its action is available.
-        self._rows = rows = prior.layout.place(mdp.outcomes.by_next_state())
+        rows = prior.layout.place(mdp.outcomes.by_next_state())
         means: Any = mdp.rewards
         rows = rows.max(0, keepdims=True) if len(prior.concentration) == 1 else rows
         self._truth = Parameters(np.broadcast_to(rows, prior.concentration.shape), means)  # type: ignore[arg-type]
@@ -75,7 +80,9 @@ class Adversary:
         if self.impossible:
             return Response(np.empty((0, *allocation.shape)), np.inf)
         visits, means = self._episodes * allocation, self._mdp.rewards
-        tally: Any = (self.prior.layout.spread(visits) * self._rows, visits, visits * means, visits * means**2)
+        rows: Any = np.asarray(self._truth.transitions)
+        counts = self.prior.layout.spread(pool_stages(visits, len(rows))) * rows  # type: ignore[arg-type]
+        tally: Any = (counts, visits, visits * means, visits * means**2)
         imagined = replace(self.prior, tally=Tally(*tally))
         cuts, least, alternatives = self._search(imagined, self._pooled(allocation), accuracy, thorough)
         if len(cuts):
@@ -111,7 +118,7 @@ def _cut(knowledge: Knowledge, truth: Parameters, other: Parameters, least: floa
     return divergences.max(0, keepdims=True) if _distinct_stages(knowledge) == 1 else divergences
 
 
-class AmongCells(Adversary):
+class _AmongCells(Adversary):
     """For a prior that allows every MDP with its support, shared stages and reward range.
 
     It remembers more modes than one search has room for. Each search starts from those that look lowest or are stale.
@@ -120,7 +127,7 @@ class AmongCells(Adversary):
     def __init__(self, mdp: MDP, model: Model, policy: np.ndarray, epsilon: float) -> None:
         cells = _without_far_depths(model.cells, mdp, epsilon)
         super().__init__(mdp, Knowledge.before_data(cells, model.problem, mdp.likelihood_std), policy, epsilon)
-        size = self._belief.size
+        size, self.harmonic, self.countless = self._belief.size, epsilon == 0, epsilon > 0
         self._slots = slot_count(self._event, size)
         self._room = int(np.clip(_REMEMBERED_ENTRIES // size, self._slots, 2048))
         self._known = _Remembered(
@@ -247,4 +254,4 @@ def _divergences_in_model(target: FullTarget, truth: Parameters, positions: jax.
 
 
 def adversary_for(mdp: MDP, model: Model, policy: np.ndarray, epsilon: float) -> Adversary:
-    return (AmongCells if model.full_support else _WithinModel)(mdp, model, policy, epsilon)
+    return (_AmongCells if model.full_support else _WithinModel)(mdp, model, policy, epsilon)

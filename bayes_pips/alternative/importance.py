@@ -15,10 +15,11 @@ from jaxtyping import Array, PRNGKeyArray
 from scipy.special import logsumexp, softmax
 
 from bayes_pips.alternative.budget import affordable_gradients, is_large
+from bayes_pips.alternative.descent import Effort, Modes
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.mean_field import from_centre
 from bayes_pips.alternative.mixture import Mixture, propose
-from bayes_pips.alternative.modes import Effort, Modes, find_modes
+from bayes_pips.alternative.modes import find_modes
 from bayes_pips.alternative.refinement import FITTED_DRAWS, fit_tilts
 from bayes_pips.alternative.weights import Estimate, Reservoir
 from bayes_pips.inference.belief import Belief
@@ -40,7 +41,7 @@ _SHARED_BATCH = 2**18
 _ROUGH_PATIENCE, _ROUGH_STEPS = 6, 24
 # A mean-field tilt's cost is seldom further than this below −log Pr.
 _MEAN_FIELD_ALLOWANCE = 2.5
-# A crowd needs more deviations than this. Its loss is this many standard deviations, as that of 8 exact ties is.
+# A crowd needs more deviations than this. Its loss is this many standard deviations, and worth this many nats.
 _FEW_DEVIATIONS, _CROWD, _CROWD_NATS = 32, 1.5, 4
 _MAX_DRAWS_PER_EFFECTIVE = 30
 

@@ -15,8 +15,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import logsumexp
 
 from bayes_pips.alternative.budget import GRADIENTS_A_DESCENT
+from bayes_pips.alternative.descent import MAX_TILT, Effort, Modes
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.modes import MAX_TILT, Effort, Modes, compiled_search, slot_count
+from bayes_pips.alternative.modes import compiled_search, slot_count
 from bayes_pips.alternative.tilting import Tilted, divergence, dot, greatest_height, origin, sample_tilted, tilt_to
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.samplers import random_key

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from bayes_pips.alternative.descent import Modes
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.modes import Modes
 from bayes_pips.alternative.tilting import log_normaliser, origin, sample_tilted, variances
 from bayes_pips.inference.belief import Belief, Point
 from bayes_pips.inference.unit_normal import UnitNormal

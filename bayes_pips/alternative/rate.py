@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from bayes_pips.alternative.adversaries import Adversary, AmongCells, OutsideClassError, adversary_for
+from bayes_pips.alternative.adversaries import Adversary, OutsideClassError, adversary_for
 from bayes_pips.alternative.allocation import Bracket, even_visits
 from bayes_pips.alternative.bundle import by_planning
 from bayes_pips.alternative.cutting_planes import by_cutting_planes
@@ -34,9 +34,10 @@ from bayes_pips.progress import counting_steps, report_status
 # MDP. A round on a larger one counts as several.
 _WIDTHS, _ROUNDS = (1e-3, 0.015, 0.02, 0.04, 0.05, 0.1), (30, 50, 130, 200, 400, 500)
 _SMALL_MDP, _MAX_ROUNDS = 30_000, 2500
+# The hardest alternative's transitions are listed, if they are sparse and would take more entries than this.
 _DENSE_ENTRIES = 2**25
 # Up to so many cells a linear program is the quicker way: fewer if the alternatives are many and hard to find.
-_PROGRAM_CELLS = {True: 1000, False: 40}
+_PROGRAM_CELLS, _FEW_CELLS = 1000, 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,8 +172,8 @@ def _narrowed(mdp: MDP, adversary: Adversary, exact: bool, tolerance: float | No
     def goal(rounds: int) -> float:
         return tolerance or float(np.exp(np.interp(weight * rounds, _ROUNDS, np.log(_WIDTHS))))
 
-    if np.count_nonzero(even_visits(mdp)) <= _PROGRAM_CELLS[exact or not isinstance(adversary, AmongCells)]:
-        brackets = by_cutting_planes(mdp, adversary.respond, goal, exact and isinstance(adversary, AmongCells))
+    if np.count_nonzero(even_visits(mdp)) <= (_FEW_CELLS if adversary.countless else _PROGRAM_CELLS):
+        brackets = by_cutting_planes(mdp, adversary.respond, goal, adversary.harmonic)
     else:
         brackets = by_planning(mdp, adversary.policy, adversary.respond, goal)
     bracket, cause = None, ""
@@ -181,11 +182,12 @@ def _narrowed(mdp: MDP, adversary: Adversary, exact: bool, tolerance: float | No
             report_status(f"between {bracket.lower:.4g} and {bracket.upper:.4g}")
             if bracket.is_within(goal(rounds)):
                 return bracket
-            if time.monotonic() > deadline or rounds > max(_MAX_ROUNDS / max(weight, 4), 40):
-                cause = "Out of time. " * (time.monotonic() > deadline)
+            late = time.monotonic() > deadline
+            if (late or rounds > max(_MAX_ROUNDS / max(weight, 4), 40)) and math.isfinite(bracket.upper):
+                cause = "Out of time. " * late
                 break
     except KeyboardInterrupt:
-        if bracket is None:
+        if bracket is None or math.isinf(bracket.upper):
             raise
         cause = "Interrupted. "
     assert bracket is not None
@@ -194,7 +196,6 @@ def _narrowed(mdp: MDP, adversary: Adversary, exact: bool, tolerance: float | No
 
 
 def _labelled(adversary: Adversary, parameters: Parameters, mdp: MDP) -> xr.Dataset:
-    """Dense transitions would take more memory than all the rest on a large sparse MDP, so there they are listed."""
     dense = len(parameters.transitions) * mdp.states**2 * mdp.actions
     listed = adversary.prior.layout.successors is not None and dense > _DENSE_ENTRIES
     return adversary.prior.labelled(parameters, mdp.problem, sparse=listed)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bayes_pips.alternative.descent import MAX_TILT, Modes
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.modes import MAX_TILT, Modes
 from bayes_pips.alternative.tilting import dot, tilt_to, variances
 from bayes_pips.inference.belief import Belief
 from bayes_pips.precision import compiled

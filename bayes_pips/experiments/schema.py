@@ -17,8 +17,8 @@ from bayes_pips.agents.pips import PIPSState
 from bayes_pips.agents.sharp_challenger import _RivalAverages
 from bayes_pips.agents.sharp_pips import SharpState
 from bayes_pips.agents.ucbvi import UCBVIState
+from bayes_pips.alternative.descent import Modes
 from bayes_pips.alternative.mixture import Mixture
-from bayes_pips.alternative.modes import Modes
 from bayes_pips.experiments.studies.declarations import Declarations
 from bayes_pips.experiments.studies.observations import Observations
 from bayes_pips.inference import priors
