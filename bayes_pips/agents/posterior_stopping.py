@@ -117,9 +117,9 @@ class PosteriorStopping(_PosteriorRule):
     def _posterior_objection(self, question: Question, limit: float, generator: np.random.Generator) -> str:
         # Far beyond the limit an estimate can be hard to make. Part of the data is then evidence enough.
         for share in _DATA_SHARES:
-            posterior, goal = self._posterior(question, share), Goal(_STDERR, limit=limit)
+            posterior, goal = self._posterior(question, share), Goal(_STDERR, limit=limit, give_up=_FAR_BEYOND * limit)
             found, _ = estimate(posterior, question.policy, question.epsilon, goal, generator, known=question.scope)
-            if not (found.doubt and found.log_prob < _FAR_BEYOND * limit):
+            if not (found.doubt and found.log_prob < goal.give_up):
                 break
         if found.log_prob + _ALLOWANCE * found.stderr >= limit:
             return _TOO_LIKELY.format(found.log_prob, limit)

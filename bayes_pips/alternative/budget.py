@@ -11,7 +11,7 @@ GRADIENTS_A_DESCENT = 16
 
 def _gradient_cost(belief: Belief, event: Event) -> float:
     """Roughly, in nanoseconds on one core."""
-    return len(event.policy) * (3 * belief.concentration[0].size + 4000) + 60 * belief.size
+    return len(event.policy) * (3 * belief.concentration[0].size + 4000) + 60 * belief.size + 30_000
 
 
 def is_large(belief: Belief, event: Event) -> bool:

@@ -49,12 +49,14 @@ _MAX_DRAWS_PER_EFFECTIVE = 30
 class Goal(NamedTuple):
     """The standard error to aim for, and how many draws given Alt to keep.
 
-    If all that is asked is on which side of a `limit` the log probability lies, a larger error may do.
+    If all that is asked is on which side of a `limit` the log probability lies, a larger error may do. An estimate in
+    doubt gets no second attempt if it is below `give_up`.
     """
 
     stderr: float
     keep: int = 0
     limit: float = math.nan
+    give_up: float = -math.inf
 
     def is_met(self, result: Estimate) -> bool:
         return result.stderr <= self.stderr or abs(result.log_prob - self.limit) > 4 * result.stderr

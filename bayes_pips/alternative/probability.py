@@ -141,7 +141,8 @@ def _estimate(posterior: Posterior, task: _Task) -> Estimate:
     if method == "annealing" or pilot.favours_annealing():
         return annealed()
     tilted = by_tilting(belief, event, goal, generator)
-    if not tilted.doubt or (event.exact and (tilted.log_prob < _SPLITTING_DEPTH or belief.size > _SPLITTING_SIZE)):
+    beyond_splitting = tilted.log_prob < _SPLITTING_DEPTH or belief.size > _SPLITTING_SIZE
+    if not tilted.doubt or tilted.log_prob < goal.give_up or (event.exact and beyond_splitting):
         return tilted
     second = _split(belief, event, goal, generator) if event.exact else annealed()
     # Every method fails by missing part of Alt, so an estimate that is clearly the lower one is wrong.
