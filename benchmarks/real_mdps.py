@@ -19,13 +19,10 @@ class Task(NamedTuple):
         return cls(mdp, epsilon, bp.priors.paper(support=mdp, known_rewards=mdp, shared_stages=True))
 
     def posterior(self, visits, seed=0):
-        """After about these many visits to each cell."""
+        """After about so many visits to each state and action. The stages are shared, so all are put in the first."""
         mdp, generator = self.mdp, np.random.default_rng(seed)
-        stage, state, action, following, chance, *_ = mdp.outcomes.listed()
-        counts = generator.poisson(np.broadcast_to(visits, mdp.available.shape)[:, state, action] * chance)
-        where = np.broadcast_arrays(np.arange(mdp.horizon)[:, None], state, action, following)
-        shape = (*mdp.available.shape, mdp.states)
-        table = SparseTable.of(shape, tuple(part[counts > 0] for part in where), 1.0 * counts[counts > 0])
+        listed, shape = mdp.outcomes.listed(), (*mdp.available.shape, mdp.states)
+        table = SparseTable.of(shape, listed[:4], 1.0 * generator.poisson(visits * listed.probability))
         noise = mdp.reward_std * generator.normal(size=shape[:3]) / np.sqrt(np.maximum(row_sums(table), 1))
         statistics = bp.Statistics.from_counts(table, mdp.rewards + noise, problem=mdp.problem)
         return bp.posterior(statistics, self.prior)

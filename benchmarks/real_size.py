@@ -132,16 +132,16 @@ def certificates(options):
 def one_estimate(task, visits, options):
     posterior, policy = task.posterior(visits, options.seed), bp.solve(task.mdp).policy
     found = bp.error_probability(posterior, policy, epsilon=task.epsilon, seed=options.seed, **QUIET)
-    say(f"{task.mdp}, {visits} visits a cell, ε = {task.epsilon}: {shown(found)}; {so_far()}")
+    say(f"{task.mdp}, {visits} visits a pair, ε = {task.epsilon}: {shown(found)}; {so_far()}")
 
 
 def sparse(options):
     mdp = random_sparse(10_000)
-    one_estimate(Task(mdp, 0.1, bp.priors.paper(support=mdp, shared_stages=True)), options.visits or 400, options)
+    one_estimate(Task(mdp, 0.1, bp.priors.paper(support=mdp, shared_stages=True)), options.visits or 2000, options)
 
 
 def icu(options):
-    one_estimate(Task.declared(sepsis(options.sepsis), 0.05), options.visits or 20, options)
+    one_estimate(Task.declared(sepsis(options.sepsis), 0.05), options.visits or 20_000, options)
 
 
 def main():
@@ -150,7 +150,7 @@ def main():
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument("--sepsis", help="The dynamics file of icu-sepsis/icu-sepsis.")
     parser.add_argument("--seed", type=int, default=100)
-    parser.add_argument("--visits", type=float, help="To each cell, for `sparse` and `icu`.")
+    parser.add_argument("--visits", type=float, help="To each state and action, for `sparse` and `icu`.")
     options = parser.parse_args()
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh_processes:
         for name in options.parts:
