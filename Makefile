@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/bayes-pips contraction moca
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 examples: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/examples.py

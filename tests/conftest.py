@@ -21,3 +21,10 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     if version("jaxlib").startswith("0.10."):
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
+
+# These files take longest. They go first, so that no core idles at the end.
+_SLOWEST = ("priors", "structured", "error_probability", "real_size", "sparse", "stored", "study", "identify", "sweep")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOWEST)

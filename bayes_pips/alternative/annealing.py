@@ -162,8 +162,8 @@ class _Annealer:
         self.spent += leaps * len(particles.margins)
         return float(np.mean(chances))
 
-    def _mix(self, particles: _Particles, beta: float) -> None:
-        chance = self._move(particles, beta, self._step, min(math.ceil(_DISTANCE / self._step), _MAX_LEAPS))
+    def _mix(self, particles: _Particles, beta: float, most_leaps: int) -> None:
+        chance = self._move(particles, beta, self._step, min(math.ceil(_DISTANCE / self._step), most_leaps))
         self._step = min(self._step * math.exp(1.5 * (chance - _ACCEPTANCE)), 0.8)
 
     def _drawn(self, count: int) -> _Particles:
@@ -173,7 +173,7 @@ class _Annealer:
         self._move(particles, 0.0, 0.0, 1)
         return particles
 
-    def run(self, count: int, rungs: int) -> np.ndarray:
+    def run(self, count: int, rungs: int, leaps: int) -> np.ndarray:
         """The log weight of each first particle's descendants. They are nearly independent (Chan and Lai, 2013)."""
         particles, families, log_weights, beta = self._drawn(count), np.arange(count), np.zeros(count), 0.0
         for left in range(rungs, 0, -1):
@@ -187,10 +187,10 @@ class _Annealer:
                 log_weights = np.full(count, logsumexp(log_weights) - np.log(count))
             if beta == 1:
                 break
-            self._mix(particles, beta)
+            self._mix(particles, beta, leaps)
         totals = np.full(count, -np.inf)
         for _ in range(_LAST_MOVES):
-            self._mix(particles, 1.0)
+            self._mix(particles, 1.0, leaps)
             inside = np.where(particles.margins > 0, log_weights - _wall(particles.margins, self._width), -np.inf)
             np.logaddexp.at(totals, families, inside - np.log(_LAST_MOVES))
             self._note(particles.positions, inside)
@@ -227,17 +227,14 @@ def by_annealing(
     if not len(tilts.cost):
         return Estimate(np.nan, np.nan, "annealing", 0, 0.0, doubt="the search found no alternative")
     budget = max(budget - spent, (1 - _SEARCH_SHARE) * budget)
-    annealer, chunk, runs = (
-        _Annealer(belief, event, tilts, goal.keep, generator),
-        _chunk_size(belief),
-        list[np.ndarray](),
-    )
+    annealer = _Annealer(belief, event, tilts, goal.keep, generator)
+    chunk, runs = _chunk_size(belief), list[np.ndarray]()
     # The first run is small, as it knows least. With hardly any budget it is the only one.
     share = 1 / 4 if budget > 32 * _GRADIENTS_A_PARTICLE else 1
     particles = np.clip(share * budget / _GRADIENTS_A_PARTICLE, 2 * chunk, _MAX_PARTICLES)
-    rungs = int(np.clip(budget / particles / 4, 8, _MAX_RUNGS))
+    rungs, leaps = (int(n) for n in np.clip(budget / particles / np.array([4, 10]), (8, 2), (_MAX_RUNGS, _MAX_LEAPS)))
     while particles >= 2 * chunk:
-        runs.append(annealer.run(chunk * int(min(particles, _MAX_PARTICLES) / chunk), rungs))
+        runs.append(annealer.run(chunk * int(min(particles, _MAX_PARTICLES) / chunk), rungs, leaps))
         result = judge_weights(np.concatenate(runs), "annealing")
         has_draws = effective_size(annealer.reservoir.log_weights) >= 2 * goal.keep
         if result.ess >= _MIN_FAMILIES and has_draws and goal.is_met(result):

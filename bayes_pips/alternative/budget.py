@@ -3,8 +3,8 @@
 from bayes_pips.alternative.event import Event
 from bayes_pips.inference.belief import Belief
 
-# An estimate gets about this many nanoseconds, and somewhat more where a gradient takes longer than `_LARGE`.
-_NANOSECONDS, _LARGE, _GROWTH = 2e10, 1.5e6, 0.55
+# An estimate gets about this many nanoseconds, and up to ten times that where a gradient takes longer than `_LARGE`.
+_NANOSECONDS, _LARGE, _GROWTH = 2e10, 1.5e6, 0.7
 # A descent to a mode takes about as long as this many gradients.
 GRADIENTS_A_DESCENT = 16
 
@@ -21,4 +21,4 @@ def is_large(belief: Belief, event: Event) -> bool:
 
 def affordable_gradients(belief: Belief, event: Event) -> int:
     cost = _gradient_cost(belief, event)
-    return int(_NANOSECONDS * max(cost / _LARGE, 1) ** _GROWTH / cost)
+    return int(_NANOSECONDS * min(max(cost / _LARGE, 1) ** _GROWTH, 10) / cost)
