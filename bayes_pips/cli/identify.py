@@ -87,18 +87,8 @@ def identify(source: str, **options: Any) -> None:
 def _declared(source: str, options: dict[str, Any]) -> dict[str, Any]:
     """What the options declare about a live environment."""
     given = {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
-    of_tables: tuple[str, ...] = (
-        "columns",
-        "ignore",
-        "decimal",
-        "encoding",
-        "order",
-        "wildcard",
-        "declared_support",
-        "known_rewards",
-    )
-    of_tables += ("env_options",)
-    refuse_options(given, "a live environment", *of_tables)
+    of_files = ("columns", "ignore", "decimal", "encoding", "order", "wildcard")
+    refuse_options(given, "a live environment", *of_files, "declared_support", "known_rewards", "env_options")
     if "horizon" not in given:
         raise ValueError(f"{source} needs --horizon, the number of steps in an episode.")
     return {
