@@ -220,8 +220,9 @@ def test_a_users_prior_on_100_000_states_needs_no_dense_array():
     for call in (lambda: runs["transition_counts"].to_numpy(), lambda: mdp.transitions):
         with pytest.raises(ValueError, match="GB of memory"):
             call()
-    with pytest.raises(ValueError, match="SharpPIPS on MDP.*GB of memory.*epsilon above 0"):
-        bp.simulate(mdp, bp.agents.SharpPIPS(prior=prior), episodes=1, seeds=1, progress=False)
+    # With ε = 0, a covariance over the states would take 80 GB a stage.
+    sharp = bp.simulate(mdp, bp.agents.SharpPIPS(prior=prior), episodes=1, seeds=1, progress=False)
+    assert bp.statistics_of(sharp).visits[0].sum() == 1
     with pytest.raises(ValueError, match="Declare its support"):
         bp.simulate(mdp, bp.agents.PSRL(), episodes=1, seeds=1)
 

@@ -107,7 +107,7 @@ class Setup:
                 require_memory(
                     threads * each + self.options.get("result_bytes", 0) + self.settings_bytes,
                     f"{type(self.agent).__name__} on {self.mdp!r}" + f", on {threads} threads," * (threads > 1),
-                    "Declare the prior's support, share its stages, use an epsilon above 0 or pass workers=1.",
+                    "Declare the prior's support, share its stages or pass workers=1.",
                 )
                 self._fits = True
 
