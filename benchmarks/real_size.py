@@ -137,11 +137,11 @@ def one_estimate(task, visits, options):
 
 def sparse(options):
     mdp = random_sparse(10_000)
-    one_estimate(Task(mdp, 0.1, bp.priors.paper(support=mdp, shared_stages=True)), options.visits or 2000, options)
+    one_estimate(Task(mdp, 0.1, bp.priors.paper(support=mdp, shared_stages=True)), options.visits or 10_000, options)
 
 
 def icu(options):
-    one_estimate(Task.declared(sepsis(options.sepsis), 0.05), options.visits or 20_000, options)
+    one_estimate(Task.declared(sepsis(options.sepsis), 0.05), options.visits or 1000, options)
 
 
 def main():

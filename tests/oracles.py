@@ -199,3 +199,23 @@ def crowd_log_prob(states, epsilon):
     excess = totals - states * epsilon
     inside = np.clip(excess / step + 0.5, 0, 1) * np.exp(-tilt * np.maximum(excess, -step))
     return log_scale - tilt * states * epsilon + np.log(law @ inside)
+
+
+def hidden_chains(chains, length, actions, visits, epsilon):
+    """A case whose alternatives need a good path through unvisited states, and its log probability by convolution.
+
+    Action 0 is sure to pay. Action 1 has never led into the chains, where each step pays the best of some uniforms.
+    """
+    states = 1 + chains
+    support = np.broadcast_to(np.eye(states, dtype=bool)[:, None], (length + 1, states, actions, states)).copy()
+    support[0, 0, 1] = True
+    counts, means = np.zeros(support.shape), np.full(support.shape[:3], 0.01)
+    counts[:, 0, :, 0], means[:, 0, 0], means[0, 0, 0] = visits, 0.02, 0.91 - epsilon
+    law = functools.reduce(np.convolve, [np.diff(np.linspace(0, 1, 1001) ** actions)] * length)
+    gains = (np.arange(len(law)) + length / 2) / 1000 - 0.02 * length
+    # A Dirichlet's linear function has a tail that is a divided difference, with one term for each chain.
+    others = gains * (1 / (gains[:, None] - gains + np.diag(np.full(len(law), np.inf))) @ law)
+    tails = (1 - 0.9 / np.maximum(gains, 0.9)) ** (visits + chains) * others ** (chains - 1)
+    return Case(counts, means, np.zeros((length + 1, states), int), epsilon, 1e-4, support), np.log(
+        chains * law @ tails
+    )

@@ -12,13 +12,14 @@ from scipy import optimize, stats
 
 import bayes_pips as bp
 from bayes_pips.alternative import gaps, rate
+from bayes_pips.alternative.allocation import Bracket, Response
 from bayes_pips.alternative.modes import find_modes
 from bayes_pips.alternative.probability import prepare
 from bayes_pips.alternative.pruning import Pruned
 from bayes_pips.experiments.flat_prior import Excess
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.precision import in_float64
-from tests.oracles import Case, crowd, crowd_log_prob, optimal_q, random_case, scaled_to
+from tests.oracles import Case, crowd, crowd_log_prob, hidden_chains, optimal_q, random_case, scaled_to
 
 QUIET = {"progress": False}
 
@@ -47,8 +48,14 @@ def test_annealing_matches_plain_sampling_with_shared_sparse_rows():
         )
         hits = len(case.rejection(100_000, np.random.default_rng(0))[0])
         assert found.reliable and abs(found.log_prob - np.log(hits / 1e5)) < 4 * np.hypot(found.stderr, hits**-0.5)
-    with pytest.raises(ValueError, match="needs epsilon > 0"):
-        bp.error_probability(case.posterior(), case.policy, method="annealing")
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 0.2])
+def test_every_path_through_unvisited_states_is_counted(epsilon):
+    case, exact = hidden_chains(2, 3, 3, 600, epsilon)
+    found = bp.error_probability(case.posterior(), case.policy, epsilon=epsilon, target_stderr=0.3, **QUIET)
+    assert found.method == "annealing" and found.reliable and abs(found.log_prob - exact) < 4 * found.stderr < 1.3
+    assert not bp.error_probability(case.posterior(), case.policy, epsilon=epsilon, method="tilting", **QUIET).reliable
 
 
 @in_float64
@@ -135,6 +142,11 @@ def test_planning_brackets_the_closed_form_of_many_tied_bandits():
     low, high = bound.bracket
     assert low <= 1.001 * 0.01**2 / 8 and 0.01**2 / 8 <= high <= 1.01 * low
     np.testing.assert_allclose(bound.allocation.sum(-1), 1 / 24)
+
+
+def test_a_first_search_that_stops_short_of_alt_goes_on():
+    responses = iter([Response(np.empty((0, 1, 1, 2)), 0.4), Response(np.ones((1, 1, 1, 2)), 0.5)])
+    assert Bracket.first(np.ones((1, 1, 2)), lambda *_: next(responses), 0.01)[0].lower == 0.5
 
 
 def test_ctrl_c_and_a_time_limit_give_the_bracket_so_far(monkeypatch):

@@ -168,8 +168,8 @@ def test_listed_runs_hold_their_mdp_and_prior(dense_and_listed, tmp_path):
     np.testing.assert_array_equal(bp.mdp_of(loaded).continuation, uneven().continuation)
     with pytest.MonkeyPatch.context() as patch:
         as_large(patch)
-        found = bp.contraction(loaded, epsilon=0.02, progress=False)
-    expected = bp.contraction(dense, epsilon=0.02, progress=False)
+        found = bp.contraction(loaded, epsilon=0.001, progress=False)
+    expected = bp.contraction(dense, epsilon=0.001, progress=False)
     assert found["reliable"] and abs(found["log_prob"] - expected["log_prob"]) < 4 * 2**0.5 * expected["stderr"]
 
 
@@ -225,6 +225,12 @@ def test_a_users_prior_on_100_000_states_needs_no_dense_array():
     assert bp.statistics_of(sharp).visits[0].sum() == 1
     with pytest.raises(ValueError, match="Declare its support"):
         bp.simulate(mdp, bp.agents.PSRL(), episodes=1, seeds=1)
+
+
+def test_a_loop_that_would_not_fit_is_refused_before_any_episode(monkeypatch):
+    monkeypatch.setattr("bayes_pips.experiments.runs.Setup.settings_bytes", 1e15)
+    with pytest.raises(ValueError, match="Uniform on MDP.* GB of memory"):
+        runs_of(["Uniform"])
 
 
 def test_a_step_is_refused_with_what_its_call_holds_and_not_with_what_the_user_held(monkeypatch):

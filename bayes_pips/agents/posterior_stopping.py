@@ -10,9 +10,10 @@ from bayes_pips.agents.guards import likelihood_objection
 from bayes_pips.agents.stopping import Question, StoppingRule, Verdict
 from bayes_pips.alternative.budget import is_large
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import Goal, rough_log_prob
+from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.margins import Margins
 from bayes_pips.alternative.probability import estimate
+from bayes_pips.alternative.rough import rough_log_prob
 from bayes_pips.alternative.tempering import laplace_log_prob
 from bayes_pips.checks import whole_number
 from bayes_pips.inference.base_posterior import Posterior

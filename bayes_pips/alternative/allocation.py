@@ -10,6 +10,8 @@ from jaxtyping import Float
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.solution import visit_probabilities
 
+_FIRST_SEARCHES = 8
+
 Allocation = Float[np.ndarray, "stage state action"]
 # The stage axis has length 1 if a visit tells the same at every stage.
 Cuts = Float[np.ndarray, "cut #stage state action"]
@@ -41,8 +43,14 @@ class Bracket(NamedTuple):
     @classmethod
     def first(cls, allocation: Allocation, respond: Respond, accuracy: float) -> tuple["Bracket", Cuts]:
         """Both ends are infinite if there is no alternative."""
-        cuts, least = respond(allocation, accuracy, True)
-        return cls(least if len(cuts) else math.inf, math.inf, allocation), cuts
+        # A mode that ends just short of Alt gives no cut, and the next search takes it further.
+        for _ in range(_FIRST_SEARCHES):
+            cuts, least = respond(allocation, accuracy, True)
+            if len(cuts) or math.isinf(least):
+                return cls(least, math.inf, allocation), cuts
+        raise RuntimeError(
+            f"The search for Γ_M came close to alternatives, at a rate of {least:.3g}, but reached none."
+        )
 
 
 def policy_of(visits: Allocation) -> Allocation:

@@ -51,8 +51,10 @@ class _Bundle:
 
     def upper(self, allocation: Allocation) -> float:
         """No allocation does better against the cuts' weighted mean. Before they have weights, against the lowest."""
-        lowest = self._cuts[(self._cuts @ self._pooled(allocation)).argmin()]
-        reward = self._weights @ self._cuts if self._weights.any() else lowest
+        if self._weights.any():
+            reward = self._weights @ self._cuts
+        else:
+            reward = self._cuts[(self._cuts @ self._pooled(allocation)).argmin()]
         return float(most_earned(self._structure, self._rows, reward.reshape(self._shape)))
 
     def _fair_weights(self, visits: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array
 from scipy.special import logsumexp
 
+from bayes_pips.alternative.counting import COMMON, Batches, counting_batches
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import COMMON, Batches, Goal, counting_batches, tilting_batches
+from bayes_pips.alternative.goal import Goal
+from bayes_pips.alternative.importance import tilting_batches
 from bayes_pips.alternative.weights import MIN_EFFECTIVE_DRAWS, Estimate, Reservoir, judge_weights
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.chains import ShortChains, short_chains

@@ -7,7 +7,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from bayes_pips.alternative.importance import Goal
+from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.probability import estimate
 from bayes_pips.checks import number
 from bayes_pips.inference.base_posterior import Posterior

@@ -64,6 +64,10 @@ class Effort(NamedTuple):
         return cls(patience=48 if event.exact else 128)
 
     @classmethod
+    def rough(cls) -> "Effort":
+        return cls(sweep=False, patience=6)
+
+    @classmethod
     def among_many(cls, perturbations: int, tolerance: float) -> "Effort":
         """For ε > 0, where the modes are too many to list and only the cheapest kinds are wanted."""
         coarse = {"resolution": max(10 * tolerance, 2e-3), "costliest": 1.2 + 100 * tolerance, "recombining": 0.65}
@@ -128,7 +132,7 @@ def descend(
             share = jnp.where((count < 2) | gaining, 1, jnp.where(count < 6, 0.6, 0.3))
             averaged = jax.tree.map(lambda old, new: old + share * (new - old), direction, gradient)
             here = dot(averaged, parameters)
-            target = _within_reach(belief, averaged, here, here - margin + aim)
+            target = within_reach(belief, averaged, here, here - margin + aim)
             shift = jnp.abs(target - dot(averaged, centre_parameters))
             precision = jnp.maximum(0.2 * effort.tolerance * shift, 0.05 * jnp.minimum(jnp.abs(target - here), shift))
             return tilt_to(belief, averaged, target, tilted.strength, precision, 0.2 * effort.tolerance), averaged
@@ -169,7 +173,7 @@ def roughly_likeliest(belief: Belief, event: Event, draw: Parameters) -> Paramet
         here, base = dot(gradient, parameters), dot(gradient, centre)
         # A tangent may put the centre itself in Alt, and would then say nothing of where to look.
         least = base + 0.2 * jnp.maximum(here - base, 0.2 * event.threshold)
-        target = _within_reach(belief, gradient, here, jnp.maximum(here - margin, least))
+        target = within_reach(belief, gradient, here, jnp.maximum(here - margin, least))
         tilted = tilt_to(belief, gradient, target, tilted.strength, 0.03 * jnp.abs(target - base), 1e-2)
         return _stepped(parameters, belief.parameters(tilted.mean), margin > _FAR_INSIDE * event.threshold), tilted
 
@@ -177,8 +181,9 @@ def roughly_likeliest(belief: Belief, event: Event, draw: Parameters) -> Paramet
     return belief.parameters(jax.lax.fori_loop(0, 3, step, (draw, untilted))[1].mean)
 
 
-def _within_reach(belief: Belief, gradient: Parameters, here: Array, target: Array) -> Array:
-    return jnp.minimum(target, here + 0.8 * (greatest_height(belief, gradient) - here))
+def within_reach(belief: Belief, gradient: Parameters, here: Array, target: Array, share: float = 0.8) -> Array:
+    """The target, or this share of the way to the highest that any tilt can reach."""
+    return jnp.minimum(target, here + share * (greatest_height(belief, gradient) - here))
 
 
 def _stepped(old: Parameters, new: Parameters, halfway: Array) -> Parameters:

@@ -39,7 +39,9 @@ def scales(belief: Belief, tilts: Float[Array, "tilt coordinate"]) -> Position:
         return jnp.minimum(jnp.sqrt(variance) / (mean * (1 - mean)), 1.2)
 
     shapes = belief.concentration
-    rows = jnp.where(shapes > 0, jnp.maximum(shapes, 1) ** -0.5, 0)
+    # Where a tilt stretches a variate, the belief's force on its log is stiffer by as much.
+    stretch = 1 / (1 - belief.split(tilts.max(0))[0].clip(0))
+    rows = jnp.where(shapes > 0, jnp.maximum(shapes * stretch, 1) ** -0.5, 0)
     return belief.join(rows, jnp.where(belief.width > 0, jax.vmap(of_rewards)(tilts).min(0), 0))
 
 

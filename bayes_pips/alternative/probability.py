@@ -1,5 +1,6 @@
 """The posterior probability that a policy is not good enough."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, singledispatch
 from typing import Any, Literal, NamedTuple, get_args
@@ -8,13 +9,18 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bayes_pips.alternative.annealing import by_annealing
+from bayes_pips.alternative.annealing import SEARCH_SHARE, by_annealing
 from bayes_pips.alternative.collapsed import by_conditioning
+from bayes_pips.alternative.counting import COMMON, Pilot, by_counting, plain_points
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import COMMON, Goal, Pilot, by_counting, by_tilting, plain_points
+from bayes_pips.alternative.goal import Goal
+from bayes_pips.alternative.importance import by_tilting
+from bayes_pips.alternative.mean_field import deviation_tilts, mean_field_tilts
+from bayes_pips.alternative.modes import Search, find_modes
 from bayes_pips.alternative.pruning import Pruned
 from bayes_pips.alternative.splitting import by_splitting
 from bayes_pips.alternative.tempering import by_tempering
+from bayes_pips.alternative.unvisited import Unvisited
 from bayes_pips.alternative.weights import Estimate
 from bayes_pips.checks import number
 from bayes_pips.inference.base_posterior import Posterior
@@ -94,12 +100,15 @@ def estimate(
         Pruned.of(posterior.knowledge) if isinstance(posterior, ConjugatePosterior) else Pruned(posterior.knowledge)
     )
     policy, known = policy[:, pruned.states], None if known is None else known[:, pruned.states]
-    belief, event, empty, left_out = prepare(
-        pruned.knowledge, float(posterior.eta), policy, epsilon, epsilon == 0, known
-    )
+    question = policy, epsilon, epsilon == 0, known
+    belief, event, empty, left_out = prepare(pruned.knowledge, float(posterior.eta), *question)
     if empty and (posterior.read.full_support or not jax.device_get(event).deviations.any()):
         return Estimate(-np.inf, 0.0, "bounds", 0, np.nan), int(left_out)
-    result = _estimate(posterior, _Task(belief, event, goal, generator, method, previous))
+
+    def unvisited() -> Unvisited:
+        return Unvisited.of(pruned.knowledge, belief, prepare(pruned.knowledge, 0.0, *question)[0])
+
+    result = _estimate(posterior, _Task(belief, event, goal, generator, method, previous, unvisited))
     if goal.keep and result.decode is None:
         result = replace(result, decode=partial(_conjugate_sites, posterior, pruned, belief, generator))
     return result, int(left_out)
@@ -121,26 +130,36 @@ class _Task(NamedTuple):
     generator: np.random.Generator
     method: Method
     previous: Estimate | None
+    unvisited: Callable[[], Unvisited]
 
 
 @singledispatch
 def _estimate(posterior: Posterior, task: _Task) -> Estimate:
     """Each kind of posterior has its estimators. For a conjugate one, a pilot chooses before any is tried."""
-    belief, event, goal, generator, method, _ = task
-    if method in ("splitting", "tilting"):
-        return (_split if method == "splitting" else by_tilting)(belief, event, goal, generator)
-    if method == "annealing" and event.exact:
-        raise ValueError("method='annealing' needs epsilon > 0. With epsilon = 0, use 'auto' or 'tilting'.")
+    belief, event, goal, generator, method, *_ = task
+    if method == "splitting":
+        return _split(belief, event, goal, generator)
     pilot = Pilot(belief, event, generator)
     if method == "counting" or (method == "auto" and pilot.share >= COMMON):
         return by_counting(belief, event, pilot.share, goal, generator)
+    unvisited = task.unvisited()
 
-    def annealed() -> Estimate:
-        return by_annealing(belief, event, pilot.crowd_loss, goal, generator)
+    def annealed(found: Search | None = None) -> Estimate:
+        if event.exact:
+            fitted = deviation_tilts(event, unvisited, found or find_modes(belief, event, generator))
+        else:
+            budget = SEARCH_SHARE * goal.gradients(belief, event)
+            fitted = mean_field_tilts(belief, event, unvisited, pilot.crowd_loss, budget, generator)
+        return by_annealing(belief, event, fitted, goal, generator)
 
-    if method == "annealing" or pilot.favours_annealing():
+    if method == "annealing" or (method == "auto" and pilot.favours_annealing()):
         return annealed()
-    tilted = by_tilting(belief, event, goal, generator)
+    found = find_modes(belief, event, generator)
+    if (has_twins := unvisited.matter(found.modes)) and method == "auto":
+        return annealed(found)
+    tilted = by_tilting(belief, event, found, goal, generator)
+    if method == "tilting":
+        return replace(tilted, doubt=tilted.doubt or has_twins * "it cannot cover every path through unvisited states")
     beyond_splitting = tilted.log_prob < _SPLITTING_DEPTH or belief.size > _SPLITTING_SIZE
     if not tilted.doubt or tilted.log_prob < goal.give_up or (event.exact and beyond_splitting):
         return tilted
@@ -155,7 +174,7 @@ def _estimate(posterior: Posterior, task: _Task) -> Estimate:
 def _sampled(posterior: SampledPosterior, task: _Task) -> Estimate:
     if task.method not in ("auto", "tempering", "counting"):
         raise ValueError(f"method={task.method!r} needs a conjugate posterior. Use 'auto', 'tempering' or 'counting'.")
-    _, event, goal, generator, method, previous = task
+    _, event, goal, generator, method, previous, _ = task
     return by_tempering(on_every_site(posterior), event, goal, generator, previous, only_counting=method == "counting")
 
 
@@ -189,9 +208,10 @@ def error_probability(
     """The posterior probability that `policy` is more than `epsilon` from optimal, however small.
 
     With ε = 0, the probability that its action is not optimal at some visited (stage, state) that it can reach.
-    "auto" counts draws where that suffices. Otherwise it samples from tilted posteriors, and with ε > 0 anneals from
-    those if the MDP is large or many decisions are close. "tempering" is thermodynamic integration: the method for any
-    other prior. It and "splitting" are independent checks. The work is limited, so `stderr` can be above its target.
+    "auto" counts draws where that suffices. Otherwise it samples from tilted posteriors. It anneals from those if
+    the alternatives run through unvisited states, or with ε > 0 if the MDP is large or many decisions are close.
+    "tempering" is thermodynamic integration: the method for any other prior. It and "splitting" are independent checks.
+    The work is limited, so `stderr` can be above its target.
     """
     if method not in get_args(Method):
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}.")

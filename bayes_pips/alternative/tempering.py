@@ -11,8 +11,9 @@ from functools import partial
 import numpy as np
 from scipy.special import log_ndtr, logsumexp
 
+from bayes_pips.alternative.counting import COMMON
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import COMMON, Goal
+from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.likeliest import Alternatives, likeliest_alternatives
 from bayes_pips.alternative.margins import ANY_POLICY, Margins
 from bayes_pips.alternative.weights import Estimate, judge_weights

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from bayes_pips.alternative.importance import Goal
+from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.probability import estimate
 from bayes_pips.alternative.rate import LowerBound, optimal_rate, setting_of
 from bayes_pips.alternative.ties import target_policy

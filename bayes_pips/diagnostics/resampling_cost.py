@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 from bayes_pips.agents.challengers import RejectionChallenger, Tries
 from bayes_pips.agents.pips import PIPS
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.importance import Goal
+from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.probability import estimate, prepare
 from bayes_pips.experiments.records import mdp_of, recorded_statistics
 from bayes_pips.inference.knowledge import Knowledge

@@ -17,7 +17,7 @@ from bayes_pips.mdp.planning import Parameters
 # reward on its unit scale. An exponential tilt has the same layout.
 Point = Float[Array, "coordinate"]
 # The reciprocal of the variance of a uniform on [0, 1].
-_UNIFORM_PRECISION = 12
+UNIFORM_PRECISION = 12
 
 
 class Information(NamedTuple):
@@ -62,7 +62,7 @@ class Belief:
 
     def information(self, reward_std: Any) -> Information:
         mean, width = self.assemble(self.concentration, self.rewards.rough_moments()[0]), self.width
-        visits = (self.rewards.curvature + _UNIFORM_PRECISION) * (reward_std / jnp.where(width > 0, width, 1)) ** 2
+        visits = (self.rewards.curvature + UNIFORM_PRECISION) * (reward_std / jnp.where(width > 0, width, 1)) ** 2
         return Information(mean, self.layout.total(self.concentration), visits, jnp.where(width > 0, reward_std**2, 0))
 
     def parameters(self, point: Point) -> Parameters:
