@@ -2,16 +2,16 @@
 
 from typing import Any, Self
 
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from bayes_pips.agents.parts import Part
 from bayes_pips.agents.stopping import StoppingRule
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.priors import Prior
+from bayes_pips.mdp.following import Policy as Policy
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.planning import optimal_policy
 from bayes_pips.mdp.rollout import Episode
-
-Policy = Int[Array, "stage state"]
 
 
 class Agent(Part):
@@ -28,6 +28,9 @@ class Agent(Part):
         """The agent to run when its error probability is to be measured at this ε."""
         return self
 
+    def require_suited(self, objective: Objective) -> None:
+        """Refuse, before any episode, a discount or terminal values that the agent is not defined for."""
+
     def stopping_rule(self) -> StoppingRule | None:
         """The agent's own rule, if it comes with one."""
         return None
@@ -41,7 +44,7 @@ class Agent(Part):
         raise NotImplementedError
 
     def update(self, state: Any, knowledge: Knowledge, played: Episode) -> Any:
-        """The state after an episode, which `knowledge` already includes."""
+        """The state after an episode, or without a horizon a piece of one, which `knowledge` already includes."""
         return state
 
     def recommend(self, state: Any, knowledge: Knowledge) -> Policy:

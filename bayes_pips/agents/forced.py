@@ -11,7 +11,7 @@ from bayes_pips.agents.optimism import bernstein, explore_optimistically
 from bayes_pips.agents.parts import Part
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
-from bayes_pips.mdp.planning import best_value
+from bayes_pips.mdp.planning import Parameters, best_value, plan
 from bayes_pips.mdp.rollout import choose, sample_policy
 
 
@@ -24,9 +24,12 @@ class ForcedExploration(Part):
         self._check("decay", number, positive=True)
 
     def q(self, knowledge: Knowledge, cell: Array, episode: Array) -> Float[Array, "stage state action"]:
-        """The optimistic chance of visiting the cell with this flat index."""
+        """The optimistic chance of visiting the cell with this flat index, or without a horizon its expected visits."""
         available = knowledge.structure.available
         reward = (jnp.arange(available.size) == cell).reshape(available.shape).astype(float)
+        if knowledge.structure.criterion.infinite:
+            # No bonus is bounded without a horizon. The prior's share of a row draws the agent to the least known.
+            return plan(knowledge.structure.of_visits, Parameters(knowledge.belief().mean().transitions, reward)).q
         return explore_optimistically(knowledge, reward, bernstein(episode, 1.0), 1.0).q
 
     def play(self, key: PRNGKeyArray, knowledge: Knowledge, episode: Array, weights: Array, least: Any = 0.0) -> Policy:

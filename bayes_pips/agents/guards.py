@@ -40,7 +40,7 @@ def likelihood_objection(question: Question, generator: np.random.Generator) -> 
     fit = jax.tree.map(lambda part: part[0], density.parameters(best.centre[None]))
     if contradiction := misfit(posterior.knowledge, fit, model.problem.labels):
         return contradiction
-    gross = question.epsilon + _GROSS_LOSS * model.problem.horizon * float(np.ptp(model.problem.reward_range))
+    gross = question.epsilon + _GROSS_LOSS * model.problem.total_weight * float(np.ptp(model.problem.reward_range))
     unmodelled = replace(question, knowledge=_within(posterior.knowledge, model.problem.reward_range), epsilon=gross)
     rival = f"an MDP outside the prior's model, in which the policy loses over {gross:.3g},"
     if objection := _too_close(rival, _ratio_among_cells(unmodelled, generator), gross_needed):

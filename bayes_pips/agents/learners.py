@@ -41,7 +41,7 @@ class BestResponse(Learner):
     def respond(
         self, state: Any, knowledge: Knowledge, reward: Gains, episode: Array, key: PRNGKeyArray
     ) -> tuple[Gains, Any]:
-        structure, rows = knowledge.structure._replace(payoffs=None), knowledge.draw(key).transitions
+        structure, rows = knowledge.structure.of_visits, knowledge.draw(key).transitions
         return 1.0 * choices(structure, optimal_policy(structure, Parameters(rows, reward))), state
 
 

@@ -94,7 +94,7 @@ def explore_optimistically(
 ) -> Values:
     """Optimistic values of an invented reward, under the empirical transitions."""
     model = knowledge.empirical()._replace(rewards=rewards)
-    structure = knowledge.structure._replace(payoffs=None)
+    structure = knowledge.structure.of_visits
     return optimistic_values(
         structure, model, knowledge.row_visits, bonus, lambda _, q: jnp.minimum(q, ceiling), policy
     )

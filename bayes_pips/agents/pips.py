@@ -12,10 +12,11 @@ from bayes_pips.agents.challengers import Challenger, Round, Tries
 from bayes_pips.agents.conditional_challenger import ConditionalChallenger
 from bayes_pips.agents.forced import ForcedExploration
 from bayes_pips.agents.hamiltonian_challenger import drawing_given_alt
-from bayes_pips.agents.learners import AdaHedge, Learner
+from bayes_pips.agents.learners import AdaHedge, ExponentialWeights, Learner
 from bayes_pips.alternative.event import Event
 from bayes_pips.checks import number
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.planning import choices, greedy, optimal_policy, plan
 
 # The default share of episodes that test a model, and the part of those that visit every cell alike.
@@ -80,6 +81,11 @@ class PIPS(Agent):
 
     def measured_at(self, epsilon: float) -> Self:
         return replace(self, epsilon=self.epsilon or epsilon)
+
+    def require_suited(self, objective: Objective) -> None:
+        if objective.infinite and isinstance(self.learner, ExponentialWeights):
+            name = f"{type(self).__name__} with {type(self.learner).__name__}"
+            objective.require_plain_sum(name, "Use SharpPIPS, or learner=agents.BestResponse().")
 
     def init(self, knowledge: Knowledge) -> Any:
         answer = super().recommend((), knowledge)

@@ -9,6 +9,7 @@ class ProvedStopping(StoppingRule):
     """Stops when the policy is right in every MDP within time-uniform confidence sets. It stops much later."""
 
     def require_feasible(self, model: Model, delta: float, max_episodes: int) -> None:
+        model.problem.objective.require_plain_sum(type(self).__name__, "Use the default rule, PosteriorStopping.")
         if model.learns_noise and model.problem.reward_std is None:
             raise ValueError("The proved rule needs a known bound on the rewards' noise. Give reward_std.")
 

@@ -68,7 +68,7 @@ class SharpPIPS(PIPS):
         return self._played(play_key, knowledge, episode, state.weights), state
 
     def update(self, state: SharpState, knowledge: Knowledge, played: Episode) -> SharpState:
-        earned = state.reward[jnp.arange(len(played.states)), played.states, played.actions]
+        earned = state.reward[played.cells(len(state.reward))]
         return state._replace(allowance=state.allowance - (earned * played.alive).sum())
 
     def recommend(self, state: SharpState, knowledge: Knowledge) -> Policy:

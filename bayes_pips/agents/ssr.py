@@ -8,12 +8,16 @@ from bayes_pips.agents.base import Agent, Policy
 from bayes_pips.agents.frequencies import Frequencies
 from bayes_pips.agents.optimism import capped_bernstein
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.planning import Values, greedy
 from bayes_pips.mdp.rollout import Episode
 
 
 class SSR(Agent):
     """UCBVI with its bonus multiplied by one N(0, 1) draw an episode, which all cells share."""
+
+    def require_suited(self, objective: Objective) -> None:
+        objective.require_plain_sum(type(self).__name__, "Use SharpPIPS, PSRL or Uniform.")
 
     def init(self, knowledge: Knowledge) -> Frequencies:
         return Frequencies.of(knowledge, rough=True)

@@ -60,6 +60,7 @@ class Question:
             return self
         cells, stages = self.model.cells, np.arange(self.model.problem.horizon)[:, None, None]
         informs = (stages < len(stages) - 1) | (len(cells.concentration) < len(stages))
+        informs |= self.model.problem.objective.looks_past_last_stage
         both_learnt = informs & (cells.widths > 1) & (cells.reward_low < cells.reward_high)
         weights = 1 / (1 + self.correlation * both_learnt)
         return replace(self, knowledge=_weighted(self.knowledge, weights, weights), correlation=0.0)

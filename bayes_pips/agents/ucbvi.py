@@ -11,6 +11,7 @@ from bayes_pips.agents.optimism import Bonus, capped_bernstein
 from bayes_pips.alternative.confidence import ConfidenceSets, mean_radius
 from bayes_pips.checks import error_chance
 from bayes_pips.inference.knowledge import Knowledge
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.planning import Values, at_stage, greedy
 from bayes_pips.mdp.rollout import Episode
 
@@ -41,6 +42,9 @@ class UCBVI(Agent):
                 "UCBVI's promise needs the rewards' σ, and the likelihood 'unknown_variance' leaves it unknown. "
                 "Use 'gaussian' or 'bernoulli', or leave delta out."
             )
+
+    def require_suited(self, objective: Objective) -> None:
+        objective.require_plain_sum(type(self).__name__, "Use SharpPIPS, PSRL or Uniform.")
 
     def init(self, knowledge: Knowledge) -> UCBVIState:
         frequencies = Frequencies.of(knowledge, rough=self.delta is None)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayes_pips.alternative.allocation import Cuts, Response
+from bayes_pips.alternative.allocation import Care, Cuts, Response
 from bayes_pips.alternative.descent import Effort, Modes
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.likeliest import Alternatives, likeliest_alternatives
@@ -27,7 +27,7 @@ from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.inference.targets import FullTarget
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import Parameters, pool_stages
-from bayes_pips.mdp.solution import evaluate, solve
+from bayes_pips.mdp.solution import expected_return, staged_solution
 from bayes_pips.mdp.statistics import Tally
 from bayes_pips.precision import compiled
 
@@ -55,44 +55,44 @@ class Adversary:
     harmonic = countless = False
 
     def __init__(self, mdp: MDP, prior: Knowledge, policy: np.ndarray, epsilon: float) -> None:
-        solution = solve(mdp)
+        solution = staged_solution(mdp)
         self._mdp, self.prior, self.policy, self._generator = mdp, prior, policy, seeded(0)
         self._prepare = lambda data: prepare(data, 1.0, policy, epsilon, epsilon == 0, solution.reachable)
         self._belief, self._event, self.impossible, _ = self._prepare(prior)
         self.tested = jax.device_get(self._event).deviations.any(-1)
-        if epsilon > 0 and (loss := solution.value - evaluate(mdp, policy)) > epsilon - solution.tolerance:
+        if epsilon > 0 and (loss := solution.value - expected_return(mdp, policy)) > epsilon - solution.tolerance:
             raise ValueError(f"The policy loses {loss:g}, which is not below epsilon, so its error never falls.")
         mistaken = self.tested & ~np.take_along_axis(solution.optimal_actions, policy[..., None], -1)[..., 0]
         if epsilon == 0 and mistaken.any():
             raise ValueError(
-                f"The policy is not optimal at {mdp.labels.cell(*np.argwhere(mistaken)[0])}, so its error never falls."
+                f"The policy is not optimal at {mdp.problem.cell(*np.argwhere(mistaken)[0])}, so its error never falls."
             )
         # A shared row is read from the stages at which its action is available.
         rows = prior.layout.place(mdp.outcomes.by_next_state())
-        means: Any = mdp.rewards
+        means: Any = mdp.staged_rewards
         rows = rows.max(0, keepdims=True) if len(prior.concentration) == 1 else rows
         self._truth = Parameters(np.broadcast_to(rows, prior.concentration.shape), means)  # type: ignore[arg-type]
         self._hardest: list[tuple[np.ndarray, Parameters]] = []
         self._episodes = _IMAGINED_COST * 100
 
-    def respond(self, allocation: np.ndarray, accuracy: float, thorough: bool) -> Response:
+    def respond(self, allocation: np.ndarray, accuracy: float, care: Care) -> Response:
         """The alternatives that are hardest to rule out, each found to this relative accuracy."""
         if self.impossible:
             return Response(np.empty((0, *allocation.shape)), np.inf)
-        visits, means = self._episodes * allocation, self._mdp.rewards
+        visits, means = self._episodes * allocation, self._mdp.staged_rewards
         rows: Any = np.asarray(self._truth.transitions)
         counts = self.prior.layout.spread(pool_stages(visits, len(rows))) * rows  # type: ignore[arg-type]
         tally: Any = (counts, visits, visits * means, visits * means**2)
         imagined = replace(self.prior, tally=Tally(*tally))
-        cuts, least, alternatives = self._search(imagined, self._pooled(allocation), accuracy, thorough)
+        cuts, least, alternatives = self._search(imagined, self._pooled(allocation), accuracy, care)
         if len(cuts):
             heights = np.tensordot(cuts, self._pooled(allocation), 3)
-            if thorough:
+            if care:
                 self._hardest.append((allocation, alternatives(heights.argmin())))
             cost = max(heights.min() * self._episodes, 1e-3)
             self._episodes *= _IMAGINED_COST / cost
             if not 1e-2 < cost / _IMAGINED_COST < 1e3 and self._episodes < 1e25:
-                return self.respond(allocation, accuracy, thorough)
+                return self.respond(allocation, accuracy, care)
         return Response(cuts, least)
 
     def hardest(self, allocation: np.ndarray) -> Parameters | None:
@@ -102,7 +102,7 @@ class Adversary:
     def _pooled(self, allocation: Any) -> Any:
         return pool_stages(allocation, _distinct_stages(self.prior))
 
-    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, thorough: bool) -> tuple[Cuts, float, Any]:
+    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, care: Care) -> tuple[Cuts, float, Any]:
         """The fields of a `Response`, and a function from the index of a cut to its MDP."""
         raise NotImplementedError
 
@@ -131,26 +131,27 @@ class _AmongCells(Adversary):
         self._slots = slot_count(self._event, size)
         self._room = int(np.clip(_REMEMBERED_ENTRIES // size, self._slots, 2048))
         self._known = _Remembered(
-            Modes.empty(0, size, np), np.zeros((0, self._pooled(mdp.available).size)), np.zeros(0)
+            Modes.empty(0, size, np), np.zeros((0, self._pooled(mdp.staged_available).size)), np.zeros(0)
         )
 
-    def _effort(self, event: Event, accuracy: float, thorough: bool) -> tuple[int, Effort]:
+    def _effort(self, event: Event, accuracy: float, care: Care) -> tuple[int, Effort]:
         """How many of the known modes to follow, and how hard to look for others."""
         slots = self._slots
         if event.exact:
-            effort = Effort.thorough(event) if thorough else Effort(sweep=False, patience=0)
+            effort = Effort.thorough(event) if care else Effort(sweep=False, patience=0)
             return slots, effort._replace(iterations=40, tolerance=accuracy, overshoot=True)
-        effort = Effort.among_many(slots if thorough else slots // 4, accuracy)._replace(overshoot=True)
-        if not thorough:
+        effort = Effort.among_many(slots if care else slots // 4, accuracy)._replace(overshoot=True)
+        if not care:
             return slots // 6, effort
         # The allocation has evened out the known modes, and a crowd of those would keep new kinds from breeding.
-        return 2, effort._replace(sweep=True, longest_sweep=slots if len(self._known.ages) else 2 * slots, patiences=3)
+        cells = 2**30 if care == Care.EXHAUSTIVE else slots if len(self._known.ages) else 2 * slots
+        return 2, effort._replace(sweep=True, longest_sweep=cells, patiences=3 - 2 * (care == Care.EXHAUSTIVE))
 
-    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, thorough: bool) -> tuple[Cuts, float, Any]:
+    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, care: Care) -> tuple[Cuts, float, Any]:
         belief, event, *_ = self._prepare(imagined)
         visits, known = allocation.ravel(), self._known
-        revisited, effort = self._effort(event, accuracy, thorough)
-        order = np.argsort(known.cuts @ visits / (1 + (0 if thorough else 4 * accuracy) * known.ages))
+        revisited, effort = self._effort(event, accuracy, care)
+        order = np.argsort(known.cuts @ visits / (1 + (0 if care else 4 * accuracy) * known.ages))
         starts, known = known.select(order[:revisited]).modes, known.select(order[revisited : self._room])
         spare = Modes.empty(self._slots - len(starts.cost), belief.size, np)
         starts = jax.tree.map(lambda *parts: np.concatenate(parts), starts, spare)
@@ -198,11 +199,14 @@ def _without_far_depths(prior: ConjugatePrior, mdp: MDP, epsilon: float) -> Conj
     """No alternative that matters lowers a reward by a hundred returns, and a wider range costs the search digits."""
     if prior.knows_rewards or prior.reward_precision is not None or prior.successes is not None:
         return prior
-    solution = solve(mdp)
+    solution = staged_solution(mdp)
     gaps = (solution.values[..., None] - solution.q)[solution.reachable[..., None] & ~solution.optimal_actions]
-    largest = np.abs(mdp.rewards).max(where=solution.optimal_actions, initial=0)
-    reach = 100 * (mdp.horizon * largest + gaps.min(initial=np.inf) + epsilon + mdp.likelihood_std)
-    lowest = np.where(mdp.available, mdp.rewards - reach, -np.inf)
+    largest = np.abs(mdp.staged_rewards).max(where=solution.optimal_actions, initial=0)
+    terminal = 0 if mdp.objective.terminal_values is None else np.ptp(mdp.objective.terminal_values)
+    reach = 100 * (
+        mdp.objective.steps(mdp.stages) * largest + terminal + gaps.min(initial=np.inf) + epsilon + mdp.likelihood_std
+    )
+    lowest = np.where(mdp.staged_available, mdp.staged_rewards - reach, -np.inf)
     lowest = lowest.min(0, keepdims=True) if len(prior.reward_low) == 1 else lowest
     return replace(prior, reward_low=np.maximum(prior.reward_low, lowest))
 
@@ -225,22 +229,22 @@ class _WithinModel(Adversary):
         self._closest: Normal | None = None
         self._found: Alternatives | None = None
 
-    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, thorough: bool) -> tuple[Cuts, float, Any]:
+    def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, care: Care) -> tuple[Cuts, float, Any]:
         density, first = Density(_KnownNoise(imagined, self._program), 1.0), self._closest is None
-        if self._closest is None or thorough:
+        if self._closest is None or care:
             landscape = find_modes(density, self._generator, self._closest and self._closest.centre)
         else:
             landscape = Landscape([polished(density, self._closest.centre, self._closest)], np.zeros(0), "")
         self._closest, margins = max(landscape.modes, key=lambda mode: mode.log_density), Margins(density, self._event)
         self._found = found = likeliest_alternatives(
-            margins, landscape, self._generator, self._found, thorough=thorough
+            margins, landscape, self._generator, self._found, thorough=bool(care)
         )
         points = np.r_[self._closest.centre[None], found.peaks.points[found.distinct]]
         cuts, mdps = density.map(_divergences_in_model, (self._truth,), points)
         costs = self._episodes * np.tensordot(cuts, allocation, 3)
         if first and costs[0] > _MISFIT * min(costs[1:].min(initial=np.inf), 1e3 * _IMAGINED_COST):
             raise OutsideClassError(
-                jax.tree.map(lambda part: part[0], mdps), np.broadcast_to(cuts[0], self._mdp.available.shape)
+                jax.tree.map(lambda part: part[0], mdps), np.broadcast_to(cuts[0], self._mdp.staged_available.shape)
             )
         valid = 1 + np.flatnonzero(np.isfinite(costs[1:]))
         least = float(costs[valid].min(initial=np.inf)) / self._episodes

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from bayes_pips.mdp.discounted import PASSES_WITHOUT_HORIZON
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.solution import visit_probabilities
 
@@ -24,8 +26,14 @@ class Response(NamedTuple):
     least: float
 
 
-# (allocation, relative accuracy, whether to search thoroughly) -> the alternatives that it rules out most slowly
-Respond = Callable[[Allocation, float, bool], Response]
+class Care(IntEnum):
+    """How hard to look: near the known alternatives, for new ones too, or also from every cell."""
+
+    QUICK, THOROUGH, EXHAUSTIVE = range(3)
+
+
+# (allocation, relative accuracy, care) -> the alternatives that it rules out most slowly
+Respond = Callable[[Allocation, float, Care], Response]
 # round -> the relative width that is good enough by then
 Goal = Callable[[int], float]
 
@@ -45,7 +53,7 @@ class Bracket(NamedTuple):
         """Both ends are infinite if there is no alternative."""
         # A mode that ends just short of Alt gives no cut, and the next search takes it further.
         for _ in range(_FIRST_SEARCHES):
-            cuts, least = respond(allocation, accuracy, True)
+            cuts, least = respond(allocation, accuracy, Care.THOROUGH)
             if len(cuts) or math.isinf(least):
                 return cls(least, math.inf, allocation), cuts
         raise RuntimeError(
@@ -59,4 +67,9 @@ def policy_of(visits: Allocation) -> Allocation:
 
 def even_visits(mdp: MDP) -> Allocation:
     """Those of uniformly random actions."""
-    return visit_probabilities(mdp, policy_of(1.0 * mdp.available))
+    return visit_probabilities(mdp, policy_of(1.0 * mdp.staged_available))
+
+
+def passes(mdp: MDP) -> int:
+    """About how many passes over the transitions planning is worth."""
+    return PASSES_WITHOUT_HORIZON if mdp.objective.infinite else mdp.stages

@@ -108,8 +108,8 @@ def _drawn(key: PRNGKeyArray, path: _Path, components: Array) -> _Particles:
     def one(keyed: tuple[PRNGKeyArray, Array]) -> _Particles:
         key, component = keyed
         position = position_of(path.belief, sample_tilted(key, path.belief, path.tilts[component]))
-        blank = jnp.zeros(()), jnp.zeros(()), jnp.zeros_like(position, jnp.float32)
-        return _Particles(position, *blank, component, (path.strata[component] > 0) & (not path.event.exact))
+        slopes, guided = jnp.zeros_like(position, jnp.float32), (path.strata[component] > 0) & (not path.event.exact)
+        return _Particles(position, jnp.zeros(()), jnp.zeros(()), slopes, component, guided)
 
     return jax.lax.map(one, (jax.random.split(key, len(components)), components))
 
@@ -162,8 +162,17 @@ class _Annealer:
         slots = np.arange(room) % len(self._strata)
         filled = self._tilts.select(slots)
         self._normalisers, self._scales = jax.device_get(_offsets_and_scales(belief, filled.tilt))
-        rest = self._scales, 0.0, self._strata[slots], filled.rival, fitted.multipliers, fitted.untried
-        self._path = jax.device_put(_Path(belief, event, filled.tilt, self._normalisers, *rest))
+        rest: Any = (
+            filled.tilt,
+            self._normalisers,
+            self._scales,
+            0.0,
+            self._strata[slots],
+            filled.rival,
+            fitted.multipliers,
+            fitted.untried,
+        )
+        self._path = jax.device_put(_Path(belief, event, *rest))
         self._step, self._chunk, self.spent, self.reservoir = 0.3, _chunk_size(belief), 0, Reservoir(keep, generator)
         # The costs are noisy, so the shares are flatter than they say.
         self._first_shares, self._masses = softmax(self._tilts.log_masses / 2), np.full(len(self._tilts.cost), -np.inf)

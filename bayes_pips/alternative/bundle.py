@@ -7,7 +7,7 @@ from itertools import count
 import jax
 import numpy as np
 
-from bayes_pips.alternative.allocation import Allocation, Bracket, Cuts, Goal, Respond, policy_of
+from bayes_pips.alternative.allocation import Allocation, Bracket, Care, Cuts, Goal, Respond, passes, policy_of
 from bayes_pips.alternative.game import Game, Prices, most_earned, play
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import pool_stages
@@ -30,11 +30,11 @@ class _Bundle:
 
     def __init__(self, mdp: MDP, cuts: Cuts) -> None:
         structure, parameters = true_model(mdp)
-        self._structure, self._rows = jax.device_put((structure, parameters.transitions))
-        self._even = policy_of(1.0 * mdp.available)
+        self._structure, self._rows = jax.device_put((structure.of_visits, parameters.transitions))
+        self._even = policy_of(1.0 * mdp.staged_available)
         self._shape, cells = cuts.shape[1:], cuts[0].size
         self._room = max(min(8 * cells, _MAX_CUTS, _CUT_ENTRIES // cells), 64)
-        entries = mdp.require_horizon() * mdp.outcomes.probability[0].size + self._room * cells / 8
+        entries = passes(mdp) * mdp.outcomes.probability[0].size + self._room * cells / 8
         self._steps = int(np.clip(_PLANNED_ENTRIES / entries, 40, 500))
         self._cuts, self._weights, self._step = np.zeros((0, cells)), np.zeros(0), 0.1
         self.add(cuts)
@@ -96,7 +96,7 @@ def _accuracy(width: float) -> float:
 
 def _starting_allocation(mdp: MDP, policy: np.ndarray) -> Allocation:
     """Random actions alone would hardly reach the end of a long path, so some episodes mostly follow the policy."""
-    even, own = policy_of(1.0 * mdp.available), np.eye(mdp.actions)[policy] * mdp.available
+    even, own = policy_of(1.0 * mdp.staged_available), np.eye(mdp.actions)[policy] * mdp.staged_available
     return np.mean([visit_probabilities(mdp, own + share * (even - own)) for share in (1, 0.5, 0.2)], 0)
 
 
@@ -109,11 +109,17 @@ def by_planning(mdp: MDP, policy: np.ndarray, respond: Respond, goal: Goal) -> I
         return
     bundle, searched, width = _Bundle(mdp, cuts), 0, 1.0
     upper = bundle.upper(allocation)
+
+    def height_after(allocation: Allocation, care: Care) -> float:
+        found = respond(allocation, _accuracy(width), care)
+        bundle.add(found.cuts)
+        return min(found.least, bundle.least(allocation))
+
     for number in count(1):
         yield best._replace(upper=upper)
         allocation = _KEPT * allocation + (1 - _KEPT) * bundle.best_near(allocation, upper, width)
         upper = min(upper, bundle.upper(allocation))
-        bundle.add(respond(allocation, _accuracy(width), False).cuts)
+        bundle.add(respond(allocation, _accuracy(width), Care.QUICK).cuts)
         # An average leaves more room for the alternatives that have not been seen.
         smoothed = 0.75 * smoothed + 0.25 * allocation
         candidate = max(allocation, smoothed, key=bundle.least)
@@ -122,9 +128,10 @@ def by_planning(mdp: MDP, policy: np.ndarray, respond: Respond, goal: Goal) -> I
         width = max(min(upper / max(hoped, lower, 1e-300) - 1, 1.2 * width, 1), 0.2 * goal(number))
         due = upper <= hoped * (1 + 0.8 * goal(number)) or number >= searched + _ROUNDS_BETWEEN_SEARCHES
         if due and hoped > lower:
-            found, searched = respond(candidate, _accuracy(width), True), number
-            bundle.add(found.cuts)
-            lower = min(lower, bundle.least(best.allocation))
-            if (height := min(found.least, bundle.least(candidate))) > lower:
+            searched, height = number, height_after(candidate, Care.THOROUGH)
+            if height > (lower := min(lower, bundle.least(best.allocation))):
                 best, lower = best._replace(allocation=candidate), height
+        # A good allocation leaves thousands of cells nearly as weak as each other, so no ranking finds the weakest.
+        if upper <= lower * (1 + goal(number)):
+            lower = min(lower, height_after(best.allocation, Care.EXHAUSTIVE))
         best = best._replace(lower=min(lower, upper))

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
 
-from bayes_pips.alternative.allocation import Allocation, Bracket, Cuts, Goal, Respond, even_visits
+from bayes_pips.alternative.allocation import Allocation, Bracket, Care, Cuts, Goal, Respond, even_visits
 from bayes_pips.alternative.harmonic import harmonic_step
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.sparse import SparseTable, entries
@@ -44,7 +44,7 @@ def by_cutting_planes(mdp: MDP, respond: Respond, goal: Goal, harmonic: bool) ->
     for _ in range(_HARMONIC_ROUNDS * harmonic):
         cost, query = (latest @ queries[-1].ravel()).min(), np.zeros_like(even)
         query.ravel()[cells] = harmonic_step(latest[:, cells], queries[-1].ravel()[cells], flows.toarray())
-        latest = flat(respond(query, _ACCURACY, False).cuts)
+        latest = flat(respond(query, _ACCURACY, Care.QUICK).cuts)
         queries, cuts = [*queries, query], np.r_[cuts, latest]
         if not len(latest) or (cuts @ query.ravel()).min() < cost * (1 + 0.01 * goal(0)):
             break
@@ -80,7 +80,7 @@ def by_cutting_planes(mdp: MDP, respond: Respond, goal: Goal, harmonic: bool) ->
         closing = upper <= lower * (1 + 0.8 * width) or due
         if not closing:
             queries.append(0.999999 * proposal + 0.000001 * even)
-        response = respond(best if closing else queries[-1], _ACCURACY, closing)
+        response = respond(best if closing else queries[-1], _ACCURACY, Care.THOROUGH if closing else Care.QUICK)
         found = flat(response.cuts)
         cuts, last_needed = np.r_[cuts, found], np.r_[last_needed, np.full(len(found), -np.inf)]
         if closing:
@@ -90,15 +90,16 @@ def by_cutting_planes(mdp: MDP, respond: Respond, goal: Goal, harmonic: bool) ->
 
 def _flow_constraints(mdp: MDP, cells: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
     """A·w = b says that the visits w to `cells` leave each (stage, state) as often as they enter it."""
-    horizon, (layout, probability, _, terminated) = mdp.require_horizon(), mdp.outcomes
+    stages, (layout, probability, _, terminated) = mdp.stages, mdp.outcomes
     onward = SparseTable.of(mdp.outcomes.shape, *layout.entries(probability * ~terminated))
-    (stage, state, action, next_state), chances = entries(onward, horizon)
-    every = np.arange(mdp.available.size)
-    rows = np.r_[every // mdp.actions, (stage + 1) * mdp.states + next_state]
-    columns = np.r_[every, np.ravel_multi_index((stage, state, action), mdp.available.shape)]
-    shape = ((horizon + 1) * mdp.states, len(every))
+    (stage, state, action, next_state), chances = entries(onward, stages)
+    following, chances = (stage, mdp.discount * chances) if mdp.objective.infinite else (stage + 1, chances)
+    every = np.arange(mdp.staged_available.size)
+    rows = np.r_[every // mdp.actions, following * mdp.states + next_state]
+    columns = np.r_[every, np.ravel_multi_index((stage, state, action), mdp.staged_available.shape)]
+    shape = ((stages + 1) * mdp.states, len(every))
     flows = sparse.csr_array((np.r_[np.ones(len(every)), -chances], (rows, columns)), shape)[: -mdp.states][:, cells]
-    return flows, np.r_[mdp.initial, np.zeros((horizon - 1) * mdp.states)]
+    return flows, np.r_[mdp.initial, np.zeros((stages - 1) * mdp.states)]
 
 
 def _best_allocation(

@@ -43,7 +43,8 @@ class Effort(NamedTuple):
     """How hard to search. The fields are traced, so changing them does not recompile."""
 
     sweep: Any = True
-    longest_sweep: Any = 2**30
+    # With ε > 0, the most cells to start from.
+    longest_sweep: Any = 256
     patience: Any = 32
     iterations: Any = 16
     tolerance: Any = 1e-3

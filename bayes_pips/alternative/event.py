@@ -14,14 +14,16 @@ from bayes_pips.mdp.planning import (
     Structure,
     Values,
     at_stage,
-    backward,
     best_value,
     choices,
     greedy,
+    greedy_weights,
     occupancy,
     outcome_values,
     plan,
+    push,
     reachable,
+    row_gradient,
     start_sources,
 )
 
@@ -51,7 +53,7 @@ class Event:
     With ε > 0, a draw is in it when V* − V^π > ε from the start distribution. With ε = 0 (`exact`), when π's
     action is not greedy for Q* at some (stage, state) in `scope`. At the latest such stage, π is greedy
     everywhere later in scope, so Q* can be replaced by the values of following π in scope and acting
-    optimally outside it.
+    optimally outside it. Without a horizon that holds too, as a policy that no one step improves is optimal.
     """
 
     structure: Structure
@@ -69,7 +71,8 @@ class Event:
         else:
             scope = reachable(structure, support, structure.available)
         largest = _largest_reward(knowledge, scope[..., None] & choices(structure, policy))
-        return cls(structure, policy, scope, epsilon + _ROUNDING * len(policy) * largest, exact)
+        last = 0 if structure.terminal_values is None else jnp.abs(structure.terminal_values).max()
+        return cls(structure, policy, scope, epsilon + _ROUNDING * (structure.steps * largest + last), exact)
 
     @property
     def deviations(self) -> Bool[Array, "stage state action"]:
@@ -139,6 +142,8 @@ class Event:
             (place, cell), values = self._forced(deviation), plan(structure, parameters, self.followed)
             margin, sources = (values.q - values.v[..., None]).ravel()[deviation] - self.threshold, 1.0 * place[..., 0]
             own, own_values = greedy(values.q, self.followed), values.v
+            if structure.criterion.infinite:
+                return margin, self._gradient_of_one_step(parameters, own, own_values, cell)
             rival = jnp.where(place[..., 0], deviation % cell.shape[-1], own).astype(own.dtype)
         else:
             allowed = self._rival_actions(deviation)
@@ -153,18 +158,32 @@ class Event:
         sides = jnp.stack([rival, own]), jnp.stack([values.v, own_values]), jnp.array([1.0, -1.0])
         return margin, jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), sides)[0]
 
+    def _gradient_of_one_step(self, parameters: Parameters, own: Array, values: ByState, cell: Array) -> Parameters:
+        """A stationary rival would deviate at every visit, but an advantage is that of deviating once."""
+        structure, once = self.structure, 1.0 * cell
+        sources = push(structure, parameters.transitions, jnp.zeros((), int), once[0]) - once.sum(-1)
+        first = Parameters(row_gradient(structure, once, values, 1), once)
+        return value_gradient(structure, parameters, own, values, sources, first)
+
     def is_empty(self, knowledge: Knowledge) -> Bool[Array, ""]:
         """True if bounds on the values prove that no MDP in the prior's support is in Alt."""
         structure, support = self.structure, knowledge.concentration > 0
-        own = choices(structure, self.policy)
+        own, layout = choices(structure, self.policy), structure.layout
 
         def extreme(sign: int, rewards: Array, allowed: Array) -> Values:
+            def ahead(stage: Any, later: Array) -> Array:
+                return jnp.where(at_stage(support, stage), sign * outcome_values(structure, stage, later), -jnp.inf)
+
             def backup(stage: Array, later: Array) -> tuple[Array, Array]:
-                ahead = jnp.where(at_stage(support, stage), sign * outcome_values(structure, stage, later), -jnp.inf)
-                q = at_stage(rewards, stage) + sign * structure.layout.maximum(ahead)
+                q = at_stage(rewards, stage) + sign * layout.maximum(ahead(stage, later))
                 return q, best_value(q, at_stage(allowed, stage))
 
-            return backward(structure, backup, float)
+            def taken(q: Array, later: Array) -> tuple[Array, Array]:
+                outcomes = ahead(0, later)[None]
+                chosen = outcomes == layout.spread(layout.maximum(outcomes))
+                return layout.normalised(1.0 * chosen), greedy_weights(q, allowed[0])
+
+            return structure.criterion.recurse(structure, backup, taken)
 
         highest = extreme(1, knowledge.reward_low + knowledge.reward_width, structure.available).q
         lowest = extreme(-1, knowledge.reward_low, own).v

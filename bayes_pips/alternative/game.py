@@ -15,7 +15,6 @@ from bayes_pips.mdp.planning import (
     Parameters,
     Structure,
     at_stage,
-    backward,
     expect,
     occupancy,
     plan,
@@ -63,7 +62,7 @@ class Game(NamedTuple):
             total = jnp.where(own.any(-1, keepdims=True), scores.sum(-1, keepdims=True), 1)
             return scores / total, (top + jnp.log(total))[:, 0]
 
-        policy, values = backward(structure, backup)
+        policy, values = structure.criterion.recurse(structure, backup, lambda policy, _: (self.transitions, policy))
         visits = occupancy(structure, self.transitions, policy, start_sources(structure))
         return temperature * structure.initial @ values[0], visits
 

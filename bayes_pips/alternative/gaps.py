@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayes_pips.alternative.event import Deviation, Event
 from bayes_pips.inference.belief import Belief, Information
+from bayes_pips.mdp.chain import DENSE_STATES
 from bayes_pips.mdp.layout import Layout
 from bayes_pips.mdp.planning import (
     Parameters,
@@ -21,6 +22,7 @@ from bayes_pips.mdp.planning import (
     choices,
     evaluate_weights,
     greedy,
+    later_values,
     outcome_values,
     plan,
     values_ahead,
@@ -59,7 +61,7 @@ class _Gaps:
             row_noise = noise(self._followed, values_ahead(structure, values.v))
         else:
             # Shared rows are taken a stage at a time, so that no table is made with both axes.
-            later = jnp.concatenate([values.v[1:], jnp.zeros_like(values.v[:1])])
+            later = later_values(structure, values.v)
             row_noise = jax.lax.map(
                 lambda stage: noise(self._followed[stage], outcome_values(structure, stage, later[stage]))[0],
                 jnp.arange(len(later)),
@@ -72,6 +74,8 @@ class _Gaps:
         followed, moves = self._followed, _moves(self._structure, self._rows)
         own_moves = (followed[..., None] * moves).sum(2)
         changes, pairs = moves - own_moves[:, :, None], list(zip(self._noises, shares, strict=False))
+        if self._structure.criterion.infinite:
+            return _stationary_variances(sum(noise * share for noise, share in pairs), followed, own_moves, changes)
         staged = [noise * share for noise, share in pairs if len(share) == len(followed)]
         total: Any = _staged_variances(sum(staged), followed, own_moves, changes) if staged else 0
         for noise, share in pairs:
@@ -82,7 +86,7 @@ class _Gaps:
 
     def probed_variances(self, key: PRNGKeyArray, *shares: Cells) -> Cells:
         """The mean square of the gaps in MDPs whose rewards are the cells' noise with random signs."""
-        structure = self._structure._replace(payoffs=None)
+        structure = self._structure.unpaid
         scales = [(jnp.sqrt(noise * share), share.shape) for noise, share in zip(self._noises, shares, strict=False)]
 
         def add(total: Array, key: PRNGKeyArray) -> tuple[Array, None]:
@@ -95,7 +99,7 @@ class _Gaps:
 
 
 def _has_few_states(event: Event) -> bool:
-    return len(event.structure.initial) <= _FEW_STATES
+    return len(event.structure.initial) <= (DENSE_STATES if event.structure.criterion.infinite else _FEW_STATES)
 
 
 def _costs(key: PRNGKeyArray, known: Information, event: Event, depth: Any) -> Cells:
@@ -161,7 +165,9 @@ def _likeliest_gaps(
 
 
 def _moves(structure: Structure, rows: Array) -> Float[Array, "#stage state action state"]:
-    """The chance of going on in each next state."""
+    """The chance of going on in each next state, discounted."""
+    if structure.discount is not None:
+        rows = rows * structure.discount
     if structure.continuation is not None:
         rows = rows * structure.continuation
     return structure.layout.by_next_state(rows, len(structure.initial))
@@ -177,6 +183,13 @@ def _staged_variances(noise: Any, followed: Cells, own_moves: Array, changes: Ar
 
     later = jax.lax.scan(step, jnp.zeros((states, states)), jnp.arange(len(followed)), reverse=True)[1]
     return noise + own_noise[..., None] + (jnp.einsum("hsai,hij->hsaj", changes, later) * changes).sum(-1)
+
+
+def _stationary_variances(noise: Any, followed: Cells, own_moves: Array, changes: Array) -> Cells:
+    """Without a horizon. A gap rests on its own cell, and on the policy's by how many more visits it brings them."""
+    identity = jnp.eye(followed.shape[1])
+    visits = changes @ jnp.linalg.inv(identity - own_moves[0]) - identity[:, None]
+    return noise + visits**2 @ (followed * noise).sum(-1)[0]
 
 
 def _shared_loadings(scale: Cells, followed: Cells, own_moves: Array, changes: Array) -> Array:

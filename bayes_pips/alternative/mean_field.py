@@ -63,8 +63,8 @@ class Tilts(NamedTuple):
     rival: Int[np.ndarray, "tilt stage state"] | None
 
     @classmethod
-    def of(cls, found: Tilt | Modes, unvisited: Unvisited) -> "Tilts":
-        """Those of finite cost, without their parts in unvisited cells."""
+    def of(cls, found: Any, unvisited: Unvisited) -> "Tilts":
+        """Of stacked `Tilt`s or of `Modes`: those of finite cost, without their parts in unvisited cells."""
         belief, filled = unvisited.belief, np.flatnonzero(np.isfinite(found.cost))
         tilts, removed, log_twins = np.zeros((len(filled), belief.size)), *np.zeros((2, len(filled)))
         shapes = np.zeros(tilts.shape, np.float32)

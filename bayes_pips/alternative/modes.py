@@ -60,8 +60,8 @@ def search(key: PRNGKeyArray, belief: Belief, event: Event, starts: Modes, effor
     if event.exact:
         sweep = Sweep.of_deviations(key, belief, event, extremes, deviations, given, effort.sweep)
     else:
-        sweep = Sweep.of_cells(belief, event, given)
-    swept = given + jnp.minimum(effort.sweep * (sweep.length + 2 * sweep.again * vague.any()), effort.longest_sweep)
+        sweep = Sweep.of_cells(belief, event, effort.longest_sweep)
+    swept = given + effort.sweep * (sweep.length + 2 * sweep.again * vague.any())
 
     def at_extreme(point: Point, rank: Array) -> Point:
         return with_cell_at_extreme(belief, point, extremes, sweep.shape, sweep.order[0, rank])

@@ -8,14 +8,12 @@ import numpy as np
 
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.mdp.layout import Layout
-from bayes_pips.mdp.planning import Parameters, reachable
+from bayes_pips.mdp.planning import Parameters
+from bayes_pips.mdp.solution import reachable_states
 from bayes_pips.mdp.statistics import Tally
-from bayes_pips.precision import compiled
 
 # New shapes are compiled anew, which pays only from this size on, and if at most this share of the states is left.
 _LEAST_ENTRIES, _MOST_KEPT = 2**12, 0.6
-
-_reachable = compiled()(reachable)
 
 
 class Pruned(NamedTuple):
@@ -30,15 +28,15 @@ class Pruned(NamedTuple):
     def of(cls, knowledge: Knowledge) -> "Pruned":
         """Drops the states that no policy can reach, and the rows of a single stage if nothing follows from them."""
         structure, concentration = knowledge.structure, np.asarray(knowledge.concentration)
-        if concentration.size < _LEAST_ENTRIES:
+        if concentration.size < _LEAST_ENTRIES or structure.terminal_values is not None:
             return cls(knowledge)
-        idle = len(structure.available) == 1 and structure.payoffs is None
+        idle = len(structure.available) == 1 and not structure.last_rows_matter
         kept: Any
         if idle:
             kept, sources = np.asarray(structure.initial) > 0, np.zeros(0, int)
             listed: Any = np.nonzero(np.ones((1, kept.sum(), structure.available.shape[-1], 1)))
         else:
-            kept = np.asarray(_reachable(structure, concentration > 0, structure.available)).any(0)
+            kept = np.asarray(reachable_states(structure, concentration > 0, structure.available)).any(0)
             if kept.mean() > _MOST_KEPT:
                 return cls(knowledge)
             (stage, state, action, following), _ = structure.layout.entries(concentration)

@@ -16,7 +16,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from bayes_pips.alternative.adversaries import Adversary, OutsideClassError, adversary_for
-from bayes_pips.alternative.allocation import Bracket, even_visits
+from bayes_pips.alternative.allocation import Bracket, even_visits, passes
 from bayes_pips.alternative.bundle import by_planning
 from bayes_pips.alternative.cutting_planes import by_cutting_planes
 from bayes_pips.alternative.ties import target_policy
@@ -25,7 +25,7 @@ from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import Prior
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import Parameters
-from bayes_pips.mdp.solution import solve, visit_probabilities
+from bayes_pips.mdp.solution import staged_solution, visit_probabilities
 from bayes_pips.mdp.sparse import entries
 from bayes_pips.precision import in_float64
 from bayes_pips.progress import counting_steps, report_status
@@ -112,8 +112,8 @@ def setting_of(mdp: MDP, model: Model, epsilon: float, policy: np.ndarray) -> st
     A prior's own class comes after a colon, unless its code was left behind in saving.
     """
     prior = model.cells
-    reach = solve(mdp).reachable
-    parts: Any = (mdp.rewards, mdp.initial, mdp.likelihood_std, epsilon, np.where(reach, policy, 0))
+    reach = staged_solution(mdp).reachable
+    parts: Any = (mdp.staged_rewards, mdp.initial, mdp.likelihood_std, epsilon, np.where(reach, policy, 0))
     parts += (
         *(transitions := entries(mdp.outcomes.by_next_state(), len(policy)))[0],
         transitions[1],
@@ -123,6 +123,9 @@ def setting_of(mdp: MDP, model: Model, epsilon: float, policy: np.ndarray) -> st
         prior.payoffs is None,
         prior.successes is None,
     )
+    if not (objective := mdp.objective).is_plain_sum:
+        terminal = 0 if objective.terminal_values is None else objective.terminal_values
+        parts += (1 - objective.discount, objective.infinite, terminal)
     digest = sha256(b"".join((np.asarray(part, np.float32) + 0).tobytes() for part in parts)).hexdigest()[:16]
     return digest if model.full_support else f"{digest}:{'' if model.program is None else hash(model.program)}"
 
@@ -142,13 +145,15 @@ def optimal_rate(
             "This is Γ_M with σ known. Having to learn σ makes the optimal rate a little lower.", stacklevel=4
         )
     model.cells.require_matching_stages(mdp)
-    actions = target_policy(mdp, model, policy, epsilon)
+    actions, shown = target_policy(mdp, model, policy, epsilon), mdp.objective.shown
     adversary, setting = adversary_for(mdp, model, actions, epsilon), setting_of(mdp, model, epsilon, actions)
     try:
         lower, upper, allocation = _narrowed(mdp, adversary, epsilon == 0, tolerance, deadline)
     except OutsideClassError as outside:
         closest, nothing = _closest_member(mdp, adversary, outside), np.full(mdp.available.shape, np.nan)
-        return LowerBound(math.nan, (math.nan, math.nan), nothing, None, actions, epsilon, False, setting, closest)
+        return LowerBound(
+            math.nan, (math.nan, math.nan), nothing, None, shown(actions), epsilon, False, setting, closest
+        )
     hardest = adversary.hardest(allocation)
     if math.isinf(lower) and not adversary.impossible:
         warnings.warn("No alternative was found, so Γ_M is given as infinite, but that is not proved.", stacklevel=4)
@@ -156,9 +161,9 @@ def optimal_rate(
     return LowerBound(
         gamma=(lower + upper) / 2,
         bracket=(lower, upper),
-        allocation=allocation,
+        allocation=shown(allocation),
         alternative=None if hardest is None else _labelled(adversary, hardest, mdp),
-        policy=actions,
+        policy=shown(actions),
         epsilon=epsilon,
         bounds_episodes=epsilon == 0 and not (adversary.tested & ~reached).any(),
         setting=setting,
@@ -167,7 +172,7 @@ def optimal_rate(
 
 def _narrowed(mdp: MDP, adversary: Adversary, exact: bool, tolerance: float | None, deadline: float) -> Bracket:
     """The first bracket that is narrow enough, or with a warning the last one."""
-    weight = max(mdp.require_horizon() * adversary.prior.concentration[0].size / _SMALL_MDP, 1) / (1 + 3 * exact)
+    weight = max(passes(mdp) * adversary.prior.concentration[0].size / _SMALL_MDP, 1) / (1 + 3 * exact)
 
     def goal(rounds: int) -> float:
         return tolerance or float(np.exp(np.interp(weight * rounds, _ROUNDS, np.log(_WIDTHS))))

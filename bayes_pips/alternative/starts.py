@@ -20,7 +20,7 @@ _NOISE_RANGE = 400
 _PUSH = 30
 # A row that is set to an extreme by itself has these odds on that outcome.
 _NEARLY_CERTAIN = 20
-_RANKED_CELLS = 2048
+_RANKED_CELLS = 8192
 
 
 def extreme_starts(belief: Belief, event: Event) -> tuple[Float[Array, "3 coordinate"], Bool[Array, "coordinate"]]:
@@ -125,11 +125,11 @@ class Sweep(NamedTuple):
     shape: tuple[int, ...] = ()
 
     @classmethod
-    def of_cells(cls, belief: Belief, event: Event, slots: int) -> "Sweep":
+    def of_cells(cls, belief: Belief, event: Event, longest: Any) -> "Sweep":
         costs = _weak_cells(belief, event)
         order = jax.lax.top_k(-jnp.log(costs).ravel().astype(jnp.float32), min(costs.size, _RANKED_CELLS))[1]
         count = jnp.minimum(jnp.isfinite(costs).sum(), len(order))
-        return cls(order[None], jnp.minimum(count, 2 * slots), 0, count, costs.shape)
+        return cls(order[None], jnp.minimum(count, longest), 0, count, costs.shape)
 
     @classmethod
     def of_deviations(
@@ -145,7 +145,7 @@ class Sweep(NamedTuple):
         count, unranked = event.deviations.sum(), jnp.stack([deviations] * 3)
         if deviations.size * belief.size <= _FULL_SWEEP:
             # At the last stage the margin is linear, so one start finds the only mode.
-            return cls(unranked, count, event.deviations[:-1].sum())
+            return cls(unranked, count, count if event.structure.criterion.infinite else event.deviations[:-1].sum())
         room = min(2 * slots, deviations.size)
 
         def ranked() -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from bayes_pips.inference.priors import Prior
 from bayes_pips.inference.samplers import random_key, seeded
 from bayes_pips.inference.targets import FullTarget
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.solution import solve
+from bayes_pips.mdp.solution import staged_solution
 from bayes_pips.precision import compiled, in_float64
 
 _PRIOR_DRAWS = 64
@@ -39,7 +39,7 @@ def _can_lead_in_model(key: PRNGKeyArray, target: FullTarget, event: Event) -> A
 
 def target_policy(mdp: MDP, model: Model, policy: ArrayLike | None, epsilon: float) -> Int[np.ndarray, "stage state"]:
     """`policy`, by default the optimal one. With ε = 0, refuses a tie that the posterior could break either way."""
-    solution = solve(mdp)
+    solution = staged_solution(mdp)
     actions = mdp.problem.policy(solution.policy if policy is None else policy)
     if epsilon > 0:
         return actions
@@ -56,12 +56,12 @@ def target_policy(mdp: MDP, model: Model, policy: ArrayLike | None, epsilon: flo
         own, other = (mdp.labels.actions[index] for index in (actions[stage, state], action))
         scale = abs(solution.value) or np.ptp(mdp.reward_range)
         raise TieError(
-            f"Actions {own!r} and {other!r} are tied for optimal at {mdp.labels.cell(stage, state)} "
+            f"Actions {own!r} and {other!r} are tied for optimal at {mdp.problem.cell(stage, state)} "
             f"(tied decisions: {tied.any(-1).sum()}). With epsilon = 0 the error probability never falls, and "
             "Γ_M is 0. Set",
             "epsilon",
             f"to the loss that you can accept, such as {float(f'{0.2 * scale:.1g}'):g}; "
-            f"the optimal value is {solution.value:.6g}.",
+            f"the optimal value is {mdp.objective.signed(solution.value):.6g}.",
         )
     return actions
 

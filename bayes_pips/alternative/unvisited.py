@@ -73,15 +73,11 @@ class Unvisited(NamedTuple):
         kept = np.r_[rows.ravel(), np.where(of_rewards > 0, 0, rewards).ravel()]
         return Untilted(kept, of_rows.sum() + of_rewards.sum(), log_twins)
 
-    def log_twins(self, modes: Modes) -> Float[np.ndarray, "mode"]:
-        found = zip(np.isfinite(modes.cost), np.asarray(modes.tilt), strict=True)
-        return np.array([self.untilted(tilt).log_twins if filled else 0.0 for filled, tilt in found])
-
     def matter(self, modes: Modes) -> bool:
         """Whether twins of these modes may hold a twentieth of the probability or more."""
-        modes = jax.device_get(modes)
-        costs = np.asarray(modes.cost)
+        costs, tilts = np.asarray(modes.cost), np.asarray(modes.tilt)
         # Twins can make up for no more than the cells to choose from, at each stage.
         reach = 2 * len(self.rows) * np.log1p(self.rows.sum() + self.rewards.sum())
-        log_twins = self.log_twins(modes._replace(cost=np.where(costs < costs.min() + reach, costs, np.inf)))
+        costs, tilts = (column[costs < costs.min() + reach] for column in (costs, tilts))
+        log_twins = np.array([self.untilted(tilt).log_twins for tilt in tilts])
         return bool(log_twins.any() and logsumexp((log_twins - costs)[log_twins > 0]) > logsumexp(-costs) - 3)

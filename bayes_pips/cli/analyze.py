@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import bayes_pips as bp
-from bayes_pips.cli.inputs import reading_keywords
+from bayes_pips.cli.inputs import discount_options, reading_keywords
 from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
 
 _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "enforce_checks", "draws", "seed")
@@ -36,7 +36,10 @@ _EXPORTS = ("export", "export_rule", "export_exploration")
 )
 @click.option("--one-rule", is_flag=True, help="Find the best policy with one rule for each state, and its cost.")
 @click.option("--more-episodes", type=click.IntRange(1), metavar="N", help="Say what N more episodes would buy.")
-@click.option("--horizon", type=int, help="Steps in an episode.  [default: the longest episode's]")
+@click.option(
+    "--horizon", type=int, help="Steps in an episode.  [default: the longest episode's, or with --discount none]"
+)
+@discount_options
 @click.option("--initial", metavar="STATE", help="The start state.  [default: as logged]")
 @click.option("--reward-bounds", type=(float, float), metavar="LOW HIGH", help="Bounds on every single reward.")
 @click.option("--reward-range", type=(float, float), metavar="LOW HIGH", help="Bounds on the mean rewards.")
@@ -83,7 +86,7 @@ def analyze(file: Path, **options: Any) -> None:
     """Recommend a policy from logged episodes, say how sure it is, and what to try next.
 
     FILE is a CSV, TSV, Parquet or .npz table with the columns episode, step, state, action, reward, next_state,
-    terminated and truncated. Only state, action and reward are needed.
+    terminated and truncated. Only state, action and reward are needed. A cost in the reward's place is minimised.
     """
     from bayes_pips.io.text import require_exportable
     from bayes_pips.logs import report

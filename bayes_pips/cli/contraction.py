@@ -41,6 +41,7 @@ _LARGE = {"agents": ("SharpPIPS", "PSRL", "Uniform"), "seeds": 4, "checkpoints":
 _MANY_CELLS = 2000
 # A default run is long enough for the optimal rate to reach this log probability, within these limits.
 _DEFAULT_DEPTH, _DEFAULT_EPISODES = 50, (1_000, 50_000)
+_USUAL_STEPS = 100
 
 
 @click.command()
@@ -51,7 +52,7 @@ _DEFAULT_DEPTH, _DEFAULT_EPISODES = 50, (1_000, 50_000)
     "--agents",
     "agents",
     multiple=True,
-    help="Repeat, or separate by commas.  [default: PIPS,PSRL,Uniform; on a large MDP, SharpPIPS for PIPS]",
+    help="Repeat, or separate by commas.  [default: PIPS,PSRL,Uniform; if large or endless, SharpPIPS for PIPS]",
 )
 @click.option("--episodes", type=int, help="[default: 50/Γ, from 1,000 to 50,000]")
 @click.option("--seeds", type=int, help="[default: 8; on a large MDP, 4]")
@@ -80,12 +81,13 @@ def contraction(source: str, **options: Any) -> None:
         curve, bound = _measure(source, mdp, options)
         summary = _summary(source, mdp, curve, bound) | {"prior": _prior_in_words(options)}
         summary["plot"] = str(plot) if _write_plot(source, curve, bound, plot) else None
-    click.echo(to_json(summary) if options["as_json"] else _table(summary))
+    click.echo(to_json(summary) if options["as_json"] else _table(summary, mdp))
 
 
 def _with_defaults(mdp: "bp.MDP", options: dict[str, Any]) -> dict[str, Any]:
     """Those that suit the MDP's size, and a prior under which the curve can fall."""
     defaults: dict[str, Any] = _LARGE if mdp.problem.available.size > _MANY_CELLS else _SMALL
+    defaults = defaults | ({"agents": _LARGE["agents"]} if mdp.objective.infinite else {})
     options = options | {name: value for name, value in defaults.items() if options[name] in (None, ())}
     if not (excess := flat_prior_excess(mdp, options)):
         return options
@@ -108,6 +110,9 @@ def _measure(source: str, mdp: "bp.MDP", options: dict[str, Any]) -> tuple[Any, 
     model = {"prior": prior, "likelihood": options["likelihood"]}
     agents = {name: getattr(bp.agents, name)(**model) for name in options["agents"]}
     epsilon, episodes, (fewest, most) = options["epsilon"], options["episodes"], _DEFAULT_EPISODES
+    if mdp.objective.infinite:
+        # With γ near 1, an episode has so many steps that far fewer will do.
+        fewest, most = (max(round(limit * min(_USUAL_STEPS * (1 - mdp.discount), 1)), 20) for limit in (fewest, most))
     sizes = {"seeds": options["seeds"], "checkpoints": options["checkpoints"], "epsilon": epsilon}
     Simulation.of(mdp, agents, most if episodes is None else episodes, **sizes)
     require_answerable(mdp, prior, options["likelihood"], epsilon)
@@ -183,8 +188,10 @@ def _summary(source: str, mdp: "bp.MDP", curve: Any, bound: "bp.LowerBound | Non
         "states": mdp.states,
         "actions": mdp.actions,
         "horizon": mdp.horizon,
+        "discount": mdp.discount,
+        "costs": mdp.objective.costs,
         "optimal_value": bp.solve(mdp).value,
-        "reward_range": list(mdp.reward_range),
+        "reward_range": list(mdp.objective.signed_range(mdp.reward_range)),
         "likelihood_std": mdp.likelihood_std,
         "epsilon": float(curve["epsilon"]),
         "seeds": curve.sizes["seed"],
@@ -194,11 +201,12 @@ def _summary(source: str, mdp: "bp.MDP", curve: Any, bound: "bp.LowerBound | Non
     }
 
 
-def _table(summary: dict[str, Any]) -> str:
+def _table(summary: dict[str, Any], mdp: "bp.MDP") -> str:
     gamma, seeds = summary["gamma"], summary["seeds"]
+    task, best = mdp.objective.in_words(mdp.horizon), "least cost" if mdp.objective.costs else "V*"
     lines = [
-        "{source}: {states} states, {actions} actions, horizon {horizon}, V* = {optimal_value:.6g}, "
-        "σ = {likelihood_std:.3g}, ε = {epsilon:g}".format(**summary),
+        "{source}: {states} states, {actions} actions, {task}, {best} = {optimal_value:.6g}, "
+        "σ = {likelihood_std:.3g}, ε = {epsilon:g}".format(**summary, task=task, best=best),
         f"Prior: {summary['prior']}",
     ]
     if gamma:

@@ -17,6 +17,8 @@ from bayes_pips.cli.inputs import (
     prior_flags,
     prior_options,
     refuse_options,
+    require_end,
+    terminal_values,
 )
 from bayes_pips.cli.outputs import (
     OUTPUT_FILE,
@@ -89,12 +91,10 @@ def _declared(source: str, options: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
     of_files = ("columns", "ignore", "decimal", "encoding", "order", "wildcard")
     refuse_options(given, "a live environment", *of_files, "declared_support", "known_rewards", "env_options")
-    if "horizon" not in given:
-        raise ValueError(f"{source} needs --horizon, the number of steps in an episode.")
-    return {
-        name: given[name]
-        for name in ("horizon", "reward_bounds", "reward_std", "reward_range", "initial", "terminal_states")
-        if name in given
+    require_end(given, source)
+    names = ("horizon", "discount", "reward_bounds", "reward_std", "reward_range", "initial", "terminal_states")
+    return {name: given[name] for name in names if name in given} | {
+        "terminal_values": terminal_values(options["terminal_values"])
     }
 
 
@@ -127,5 +127,8 @@ def _report(result: Any) -> str:
             f"Seed {first['seed'].item()}:",
         ]
     policy = pd.DataFrame(result["action"].to_numpy()[first["policy"].to_numpy().T], result["state"].to_numpy())
-    table = policy.rename_axis(index="state", columns="stage").to_string(max_rows=_SHOWN_STATES, max_cols=_SHOWN_STAGES)
+    policy = (
+        policy.rename_axis(columns="stage") if "stage" in first["policy"].dims else policy.set_axis(["action"], axis=1)
+    )
+    table = policy.rename_axis(index="state").to_string(max_rows=_SHOWN_STATES, max_cols=_SHOWN_STAGES)
     return "\n".join([*lines, textwrap.fill(first["statement"].item(), 100), "", "The policy's actions:", table])

@@ -14,9 +14,11 @@ import bayes_pips as bp
 _BUILT_INS = ("moca", "river_swim", "combination_lock")
 _PRIORS = ("paper", "sparse", "jeffreys", "hierarchical")
 _FILE_OPTIONS = ("columns", "ignore", "terminal_states", "decimal", "encoding", "order", "wildcard")
-_MDP_OPTIONS = ("horizon", "reward_std", "reward_range", "initial", "env_options", *_FILE_OPTIONS)
+_OBJECTIVE = ("horizon", "discount", "terminal_values")
+_MDP_OPTIONS = (*_OBJECTIVE, "reward_std", "reward_range", "initial", "env_options", *_FILE_OPTIONS)
 _READING = (
     "horizon",
+    "discount",
     "initial",
     "reward_bounds",
     "reward_range",
@@ -38,8 +40,15 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return decorate
 
 
+discount_options = _together(
+    click.option("--discount", type=float, help="γ. Without --horizon, policies are stationary."),
+    click.option(
+        "--terminal-value", "terminal_values", multiple=True, metavar="STATE=VALUE", help="Paid after the last step."
+    ),
+)
 mdp_options = _together(
     click.option("--horizon", type=int, help="Steps in an episode."),
+    discount_options,
     click.option("--reward-std", type=float, help="Gaussian noise added to the rewards."),
     click.option("--reward-range", type=(float, float), metavar="LOW HIGH", help="The prior's range of mean rewards."),
     click.option("--initial", metavar="STATE", help="The start state."),
@@ -68,6 +77,18 @@ def column_mapping(pairs: Sequence[str]) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in pairs)
 
 
+def terminal_values(pairs: Sequence[str]) -> dict[str, float] | None:
+    try:
+        return {state: float(value) for state, value in (pair.rsplit("=", 1) for pair in pairs)} or None
+    except ValueError:
+        raise ValueError("--terminal-value takes STATE=VALUE, such as broken=-50.") from None
+
+
+def require_end(given: dict[str, Any], source: str) -> None:
+    if "horizon" not in given and "discount" not in given:
+        raise ValueError(f"{source} needs --horizon, the number of steps in an episode, or --discount.")
+
+
 def reading_keywords(options: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `read_episodes` that a command's options describe."""
     if not all(re.match(r"\w+=", pair) for pair in options["wide"]):
@@ -81,6 +102,7 @@ def reading_keywords(options: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("--wide needs the action's columns too, such as --wide action=first,second.")
     return {name: options[name] for name in _READING if options[name] is not None} | {
         "columns": columns,
+        "terminal_values": terminal_values(options["terminal_values"]),
         "missing": options["missing"] or None,
         "bins": dict(map(_bins, options["bins"])),
         "available": _available(options["available"]),
@@ -118,9 +140,11 @@ def load_mdp(source: str, options: dict[str, Any]) -> "bp.MDP":
     given = {name: options[name] for name in _MDP_OPTIONS if options[name] not in (None, ())}
     if "columns" in given:
         given["columns"] = column_mapping(given["columns"])
+    if "terminal_values" in given:
+        given["terminal_values"] = terminal_values(given["terminal_values"])
     built_in = {name.replace("_", ""): name for name in _BUILT_INS}.get(re.sub("[-_]", "", source.lower()))
     if built_in:
-        fixed = ("env_options", "initial", "reward_range", *["horizon"] * (built_in == "moca"))
+        fixed = ("env_options", "initial", "reward_range", "terminal_values", *["horizon"] * (built_in == "moca"))
         refuse_options(given, source, *_FILE_OPTIONS, *fixed)
         return getattr(bp.environments, built_in)(**given)
     if Path(source).is_file():
@@ -131,8 +155,7 @@ def load_mdp(source: str, options: dict[str, Any]) -> "bp.MDP":
             f"{source!r} is not a file, a Gymnasium id such as FrozenLake-v1, or one of {', '.join(_BUILT_INS)}."
         )
     refuse_options(given, source, *_FILE_OPTIONS)
-    if "horizon" not in given:
-        raise ValueError(f"{source} needs --horizon, the number of steps in an episode.")
+    require_end(given, source)
     return bp.from_gymnasium(_environment(source, given.pop("env_options", ())), **given)
 
 

@@ -64,6 +64,8 @@ def regret(source: str, **options: Any) -> None:
     with plain_messages():
         check_outputs(source, plot, options["save"])
         names = agent_names(options["agents"] or _AGENTS[:2], _AGENTS)
+        if options["discount"] is not None or options["terminal_values"]:
+            raise ValueError("Regret is measured by the average reward, so it takes no --discount or --terminal-value.")
         if options["horizon"] is not None:
             warnings.warn("A continuing task has no horizon, so --horizon does not end or restart it.", stacklevel=1)
         elif "-v" in source and not Path(source).is_file():

@@ -13,7 +13,7 @@ from bayes_pips.diagnostics.draws import decisions_of, joined, verdict
 from bayes_pips.inference.posterior import posterior
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.text import TextFrame
-from bayes_pips.mdp.problem import Labels
+from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
 
 _CHANGES_NAMED = 3
@@ -82,10 +82,10 @@ def compare_priors(
         changes=[int((mask & visited).sum()) for mask in changed],
         unvisited_changes=[int((mask & unvisited).sum()) for mask in changed],
         changed=[
-            _describe_changes(each, policies[best], mask & visited, statistics.problem.labels)
+            _describe_changes(each, policies[best], mask & visited, statistics.problem)
             for each, mask in zip(policies, changed, strict=True)
         ],
-        policy=pd.Series(policies, table.index, object),
+        policy=pd.Series(list(map(statistics.problem.objective.shown, policies)), table.index, object),
     )
     first = ["method", "log_evidence", "difference", "recommendation", "changes", "log_prob", "stderr", "reliable"]
     table = table[first + [column for column in table if column not in first]]
@@ -114,10 +114,10 @@ def _add_differences(table: pd.DataFrame, covers_rewards: np.ndarray) -> int:
     return best
 
 
-def _describe_changes(policy: np.ndarray, reference: np.ndarray, changed: np.ndarray, labels: Labels) -> str:
-    places = np.argwhere(changed)
+def _describe_changes(policy: np.ndarray, reference: np.ndarray, changed: np.ndarray, problem: Problem) -> str:
+    places, labels = np.argwhere(changed), problem.labels
     parts = [
-        f"{labels.cell(stage, state, policy[stage, state])} instead of {labels.actions[reference[stage, state]]!r}"
+        f"{problem.cell(stage, state, policy[stage, state])} instead of {labels.actions[reference[stage, state]]!r}"
         for stage, state in places[:_CHANGES_NAMED]
     ]
     return "; ".join(parts) + f"; and {len(places) - len(parts)} more" * (len(places) > len(parts))

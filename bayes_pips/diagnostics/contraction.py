@@ -19,9 +19,9 @@ from bayes_pips.inference.posterior import posterior_of
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.labels import listing
 from bayes_pips.io.results import stamp
-from bayes_pips.io.visited import CELL, DENSE_VARIABLES, RUN
+from bayes_pips.io.visited import DENSE_VARIABLES, RUN
 from bayes_pips.mdp.problem import Problem
-from bayes_pips.mdp.solution import solve
+from bayes_pips.mdp.solution import staged_solution
 from bayes_pips.parallel import Advance, run_jobs
 from bayes_pips.precision import in_float64
 from bayes_pips.progress import counting_steps
@@ -70,7 +70,7 @@ def contraction(
         model.require_covering(mdp)
         actions = target_policy(mdp, model, policy, epsilon)
 
-    seeds, episodes, reachable = runs["seed"].to_numpy(), runs["episode"].to_numpy(), solve(mdp).reachable
+    seeds, episodes, reachable = runs["seed"].to_numpy(), runs["episode"].to_numpy(), staged_solution(mdp).reachable
     # Selecting from every variable would take a tenth of a small estimate's time.
     records = runs[[name for name in map(str, runs) if name in DENSE_VARIABLES or name.startswith("visited_")]]
     reward_std = mdp.likelihood_std
@@ -113,7 +113,7 @@ def contraction(
     return xr.Dataset(
         {name: (RUN, column) for name, column in columns.items()}
         | {
-            "policy": (CELL[:2], actions),
+            "policy": problem.labelled_policy(actions),
             "epsilon": epsilon,
             "agent_settings": settings.isel({dim: 0 for dim in RUN[1:] if dim in settings.dims}, drop=True),
         }

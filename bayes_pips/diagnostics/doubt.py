@@ -66,7 +66,7 @@ def doubt_map(
         {name: (CELL[:2], np.where(decisions.scope, column, np.nan)) for name, column in by_decision.items()}
         | {
             "rival_share": (CELL, np.where(decisions.scope[..., None], rivals, np.nan)),
-            "policy": (CELL[:2], actions),
+            "policy": posterior.problem.labelled_policy(actions),
             "visits": (CELL, posterior.statistics.visits),
         },
         cell_coords(posterior),

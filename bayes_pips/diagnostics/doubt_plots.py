@@ -40,7 +40,7 @@ def plot_doubt_map(doubt: xr.Dataset, *, states: int = 20, ax: Axes | None = Non
     columns = [int(tick) for tick in ticks if 0 <= tick < len(stages)]
     ax.set_xticks(columns, stages[columns])
     label_rows(ax, list(shown["state"].to_numpy()))
-    ax.set_xlabel("stage")
+    ax.set(xlabel="stage") if "stage" in doubt["policy"].dims else ax.set_xticks([])
     hidden = doubt.sizes["state"] > len(kept)
     ax.set_ylabel(f"state ({len(kept)} of {doubt.sizes['state']}, with {np.nansum(share):.0%})" if hidden else "state")
     found = doubt.attrs

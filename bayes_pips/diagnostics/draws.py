@@ -112,7 +112,9 @@ def plan_draws(posterior: Posterior, draws: xr.DataTree, policy: np.ndarray, rou
         # The last batch wraps round, so that every batch has the same shape and compiles once.
         chosen = np.divmod(np.arange(first, first + size) % (chains * length), length)
         batch: Any = (rows[chosen].astype(float), rewards[chosen].astype(float))
-        parts.append(jax.device_get(_plan_batch(Structure(*known), Parameters(*batch), policy, rounding)))
+        parts.append(
+            jax.device_get(_plan_batch(problem.objective.structure(*known), Parameters(*batch), policy, rounding))
+        )
     stacked = (np.concatenate(part)[: chains * length] for part in zip(*parts, strict=True))
     return Plans(*(part.reshape(chains, length, *part.shape[1:]) for part in stacked))
 

@@ -35,8 +35,8 @@ def identification_rate(runs: xr.Dataset, *, epsilon: float = 0.0, level: float 
         raise ValueError(f"level is the interval's coverage, and must be below 1, not {level!r}.")
     correct, epsilon = runs["correct"], number("epsilon", epsilon)
     if epsilon:
-        solution = solve(mdp_of(runs))
-        correct = solution.value - runs["value"] <= epsilon + solution.tolerance
+        solution = solve(mdp := mdp_of(runs))
+        correct = mdp.objective.signed(solution.value - runs["value"]) <= epsilon + solution.tolerance
     scores = with_run_dims(xr.Dataset({"rate": correct, "performance": runs["performance"]}))
     if scores["rate"].isnull().any() or ("value" in runs and runs["value"].isnull().any()):
         raise ValueError("Some of these runs lack a checkpoint. Select the agents, seeds and episodes that all have.")

@@ -32,16 +32,17 @@ def value_posterior(
     sampled = posterior.sample(draws, seed)
     values = values_of(posterior, sampled, actions)
     values.attrs.update(method=posterior.method, eta=posterior.eta, **verdict(doubt_about(sampled)))
-    coords = {dim: posterior.problem.coords[dim] for dim in CELL[:2]}
+    problem = posterior.problem
+    coords = {dim: problem.coords[dim] for dim in problem.objective.policy_dims}
     return xr.DataTree.from_dict(
-        {"posterior": values, "constant_data": xr.Dataset({"policy": (CELL[:2], actions)}, coords)}
+        {"posterior": values, "constant_data": xr.Dataset({"policy": problem.labelled_policy(actions)}, coords)}
     )
 
 
 def values_of(posterior: Posterior, draws: xr.DataTree, policy: np.ndarray) -> xr.Dataset:
     plans = plan_draws(posterior, draws, policy, decisions_of(posterior, policy).rounding)
-    loss = plans.losses.sum((-2, -1))
-    columns = {"optimal_value": plans.value, "policy_value": plans.value - loss, "loss": loss}
+    loss, signed = plans.losses.sum((-2, -1)), posterior.problem.objective.signed
+    columns = {"optimal_value": signed(plans.value), "policy_value": signed(plans.value - loss), "loss": loss}
     return xr.Dataset(
         {name: (SAMPLE, column) for name, column in columns.items()},
         {dim: draws["posterior"][dim].to_numpy() for dim in SAMPLE},

@@ -16,7 +16,9 @@ def _zero_rows(stages: int, states: int, actions: int) -> np.ndarray:
     return np.zeros((stages, states, actions, states))
 
 
-def moca(branches: int = 8, *, high: float = 0.9, low: float = 0.1, reward_std: float = 0.5) -> MDP:
+def moca(
+    branches: int = 8, *, high: float = 0.9, low: float = 0.1, reward_std: float = 0.5, discount: float | None = None
+) -> MDP:
     """Two stages in which the best first action rarely visits the states that must be explored.
 
     Action 0 pays `high` and leads to state l with probability 2^−l. Action l pays `low` and leads there for
@@ -29,22 +31,24 @@ def moca(branches: int = 8, *, high: float = 0.9, low: float = 0.1, reward_std: 
     transitions[0, 0, 0] = np.r_[0, 0.5 ** np.arange(1, branches), 0.5 ** (branches - 1)]
     rewards = np.full((2, size, size), low, dtype=float)
     rewards[0, 0, 0] = rewards[1, 1:, 0] = high
-    return MDP(transitions, rewards, reward_std=reward_std)
+    return MDP(transitions, rewards, reward_std=reward_std, discount=discount)
 
 
 def river_swim(
     states: int = 8,
-    horizon: int = 10,
+    horizon: int | None = None,
     *,
     advance: float = 0.6,
     fall_back: float = 0.05,
     last_fall_back: float | None = None,
     bank_reward: float = 0.005,
     reward_std: float = 1000**-0.5,
+    discount: float | None = None,
 ) -> MDP:
     """A chain in which action 0 drifts left to a small reward and action 1 swims right to a reward of 1.
 
-    Swimming falls back from the last state with `last_fall_back`, which is 1 − `advance` by default.
+    Swimming falls back from the last state with `last_fall_back`, which is 1 − `advance` by default. Without a
+    `discount`, the horizon is 10 by default.
     """
     advance = number("advance", advance, maximum=1)
     fall_back = number("fall_back", fall_back, maximum=1 - advance + 1e-12)
@@ -60,7 +64,8 @@ def river_swim(
         transitions[-1, 1, -2:] = number("last_fall_back", last_fall_back, maximum=1), 1 - last_fall_back
     rewards = np.zeros((states, 2))
     rewards[0, 0], rewards[-1, 1] = bank_reward, 1
-    return MDP(transitions, rewards, horizon=horizon, reward_std=reward_std, order="state-first")
+    horizon = 10 if horizon is None and discount is None else horizon
+    return MDP(transitions, rewards, horizon=horizon, discount=discount, reward_std=reward_std, order="state-first")
 
 
 def combination_lock(
@@ -71,10 +76,12 @@ def combination_lock(
     slip: float = 0.01,
     reward_std: float = 20**-0.5,
     seed: int = 0,
+    discount: float | None = None,
 ) -> MDP:
     """A chain in which one action of each state advances, and the others return to the start.
 
-    The last state absorbs and pays 1. `seed` draws the combination, and `horizon` defaults to `states`.
+    The last state absorbs and pays 1. `seed` draws the combination, and without a `discount`, `horizon` defaults
+    to `states`.
     """
     slip = number("slip", slip, maximum=1)
     transitions = _zero_rows(1, whole_number("states", states, 2), whole_number("actions", actions))[0]
@@ -86,23 +93,25 @@ def combination_lock(
     transitions[-1, :, -1] = 1
     rewards = np.zeros((states, actions))
     rewards[-1] = 1
-    horizon = states if horizon is None else horizon
-    return MDP(transitions, rewards, horizon=horizon, reward_std=reward_std, order="state-first")
+    horizon = states if horizon is None and discount is None else horizon
+    return MDP(transitions, rewards, horizon=horizon, discount=discount, reward_std=reward_std, order="state-first")
 
 
 def random(
     states: int,
     actions: int,
-    horizon: int,
+    horizon: int | None = None,
     seed: int = 0,
     *,
     concentration: float = 1.0,
     stationary: bool = False,
     reward_std: float = 1.0,
+    discount: float | None = None,
 ) -> MDP:
     """Dirichlet(`concentration`) rows and Uniform(0, 1) mean rewards, drawn for each stage unless `stationary`."""
-    stages = 1 if stationary else whole_number("horizon", horizon)
+    stages = 1 if stationary or (horizon is None and discount is not None) else whole_number("horizon", horizon)
     cells = _zero_rows(stages, whole_number("states", states), whole_number("actions", actions)).shape[:3]
     generator = np.random.default_rng(whole_number("seed", seed, 0))
     weights = np.full(states, number("concentration", concentration, positive=True))
-    return MDP(generator.dirichlet(weights, cells), generator.random(cells), horizon=horizon, reward_std=reward_std)
+    tables = generator.dirichlet(weights, cells), generator.random(cells)
+    return MDP(*tables, horizon=horizon, discount=discount, reward_std=reward_std)

@@ -30,6 +30,7 @@ def shuffle_actions(mdp: MDP, seed: int = 0) -> MDP:
         reward_std=mdp.reward_std,
         reward_range=mdp.reward_range,
     )
+    shuffled.objective = mdp.objective
     for name in ("continuation", "transition_rewards"):
         if (table := getattr(mdp, name)) is not None:
             setattr(shuffled, name, _renumbered(table, new_index))

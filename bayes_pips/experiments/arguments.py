@@ -8,6 +8,7 @@ import numpy as np
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.checks import whole_number
+from bayes_pips.mdp.mdp import MDP
 from bayes_pips.memory import require_memory
 
 Agents = Mapping[str, Agent] | Sequence[Agent] | Agent
@@ -46,6 +47,13 @@ def require_room_to_record(runs: int, checkpoints: int, arrays: float, remedy: s
     """`arrays` are the bytes in the records of one run."""
     size = runs * (_RECORD_BYTES * (checkpoints + 1.0) + arrays)
     require_memory(size, f"Recording {checkpoints:,} checkpoints of {runs:,} runs", remedy)
+
+
+def require_countable_steps(mdp: MDP, episodes: int) -> None:
+    """Without a horizon, one transition may be counted many times an episode."""
+    if mdp.objective.infinite and episodes * mdp.objective.steps(1) > 1e9:
+        most = 1e9 * (1 - mdp.discount)
+        raise ValueError(f"An episode lasts 1/(1 − γ) steps on average, so at most {most:,.0f} can be recorded.")
 
 
 def checkpoint_list(checkpoints: int | Sequence[int], episodes: int, unit: str = "episode") -> list[int]:

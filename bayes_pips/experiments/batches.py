@@ -33,6 +33,9 @@ def batch_of_seeds(agent: Agent, knowledge: Knowledge, seeds_a_thread: int | Non
     # Data that are learnt beside the tally are a sampler's.
     if seeds_a_thread is None or type(agent) not in _CPU_ENTRIES or knowledge.learnt is not knowledge.tally:
         return 1
+    if knowledge.structure.criterion.infinite:
+        # A batch would wait for its longest episode.
+        return 1
     if not _on_cpu():
         # Spare seeds cost little here, and one size for any number of them gives each the same arithmetic.
         return int(np.clip(_ACCELERATOR_BYTES // bytes_of(knowledge.tally), 1, _ACCELERATOR_BATCH))

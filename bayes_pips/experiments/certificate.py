@@ -36,7 +36,7 @@ class Certificate:
     A certified policy loses at most `loss_bound`. The claim covers every (stage, state), so `left_out` is 0.
     """
 
-    policy: Int[np.ndarray, "stage state"]
+    policy: Int[np.ndarray, "*stage state"]
     episodes: int
     stopped: bool
     reason: str
@@ -82,7 +82,12 @@ class Certifier:
 
         `system` holds what is known of it, as the last fields of `Question`.
         """
-        policy = np.asarray(answer)
+        found = self._check(knowledge, np.asarray(answer), episodes, seed, last, **system)
+        return replace(found, policy=self._model.problem.objective.shown(found.policy))
+
+    def _check(
+        self, knowledge: Knowledge, policy: np.ndarray, episodes: int, seed: int, last: bool, **system: Any
+    ) -> Certificate:
         question = Question(knowledge, self._model, policy, episodes, self.delta, self.epsilon, seed, **system)
         if episodes and not self.epsilon and (unvisited := self._unvisited(question)):
             return withheld(policy, episodes, unvisited)
@@ -105,7 +110,7 @@ class Certifier:
         unseen = question.scope & ~seen & (self._model.problem.available.sum(-1) > 1)
         if not unseen.any() or not (unseen := unseen & np.asarray(question.prepared()[1].scope)).any():
             return ""
-        where = self._model.problem.labels.cell(*np.argwhere(unseen)[0].tolist())
+        where = self._model.problem.cell(*np.argwhere(unseen)[0].tolist())
         remedy = ", or rule it out with initial or the prior's support" * (question.reachable is None)
         return (
             f"the policy may reach {where}, which no episode has visited (such decisions: {unseen.sum():,}). "
@@ -113,7 +118,8 @@ class Certifier:
         )
 
     def _certified(self, question: Question, reason: str) -> Certificate:
-        within = f"the policy's expected return is within {self.epsilon:g} of the best."
+        total = self._model.problem.objective.total
+        within = f"the policy's expected {total} is within {self.epsilon:g} of the best."
         claim = within if self.epsilon else "the policy is optimal."
         statement = (
             f"Certified after {question.episodes:,} episodes: except with probability at most {self.delta:g}, {claim} "
@@ -132,7 +138,8 @@ class Certifier:
         gaps = np.where(rivals, np.abs(np.take_along_axis(q, question.policy[..., None], -1) - q), np.inf)
         stage, state, action = np.unravel_index(gaps.argmin(), gaps.shape)
         own, other = (labels.actions[index] for index in (question.policy[stage, state], action))
+        where = self._model.problem.cell(int(stage), int(state))
         return (
-            f". Actions {own!r} and {other!r} differ by about {gaps.min():.2g} at "
-            f"{labels.cell(int(stage), int(state))}; if they are tied, only an epsilon above 0 can be certified"
+            f". Actions {own!r} and {other!r} differ by about {gaps.min():.2g} at {where}; "
+            "if they are tied, only an epsilon above 0 can be certified"
         )

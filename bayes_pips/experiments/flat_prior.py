@@ -8,7 +8,7 @@ import numpy as np
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.mdp.mdp import MDP
-from bayes_pips.mdp.solution import solve
+from bayes_pips.mdp.solution import staged_solution
 
 _TOO_MANY = 100
 
@@ -27,11 +27,11 @@ class Excess(NamedTuple):
     @classmethod
     def of(cls, mdp: MDP) -> "Excess | None":
         """None unless there are a hundred times too many."""
-        outcomes, horizon = mdp.outcomes, mdp.require_horizon()
+        outcomes, horizon = mdp.outcomes, mdp.stages
         stationary = len(outcomes.probability) == 1 < horizon
         if mdp.states * (horizon if stationary else 1) < _TOO_MANY:
             return None
-        cells = solve(mdp).reachable[..., None] & mdp.available
+        cells = staged_solution(mdp).reachable[..., None] & mdp.staged_available
         # A row has one parameter fewer than it has outcomes, and the mean reward makes that up.
         widths = np.broadcast_to(outcomes.layout.total(1 * (outcomes.probability > 0)), cells.shape)
         needed = widths[0][cells.any(0)].sum() if stationary else widths[cells].sum()

@@ -28,10 +28,9 @@ from bayes_pips.inference.families import reward_family
 from bayes_pips.io.archives import Arrays
 from bayes_pips.io.files import FilePath, holding
 from bayes_pips.io.results import stamp
-from bayes_pips.io.visited import CELL
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
-from bayes_pips.mdp.solution import evaluate
+from bayes_pips.mdp.solution import expected_return
 from bayes_pips.parallel import Advance, core_count, progress_bar
 from bayes_pips.precision import in_float64
 
@@ -65,7 +64,8 @@ def identify(
 
     Args:
         mdp: An MDP, or a live Gymnasium environment or its id. A `Study` then drives it through `reset` and `step`.
-            It needs a `horizon`, and `reward_bounds` or `reward_std`. It takes `Study`'s other declarations too.
+            It needs a `horizon` or a `discount`, and `reward_bounds` or `reward_std`. It takes `Study`'s other
+            declarations too.
         agent: By default `SharpPIPS()`. Its prior is the stopping rule's too.
         stopping: By default the agent's own rule, or else `PosteriorStopping()`.
         folder, executor, save_every, workers: As in `simulate`, for an MDP. A later call may raise `max_episodes`.
@@ -73,8 +73,8 @@ def identify(
     agent, seeds, (limit,) = one_agent(agent), seed_list(seeds), checkpoint_list(1, max_episodes)
     task: dict[str, Any] = {"agent": agent, "delta": delta, "epsilon": epsilon, "stopping": stopping}
     if not isinstance(mdp, MDP):
-        if horizon is None or not (isinstance(mdp, str) or hasattr(mdp, "step")):
-            raise ValueError("identify takes an MDP, or a Gymnasium environment with horizon=.")
+        if (horizon is None and "discount" not in declarations) or not (isinstance(mdp, str) or hasattr(mdp, "step")):
+            raise ValueError("identify takes an MDP, or a Gymnasium environment with horizon= or discount=.")
         if folder is not None or executor is not None:
             raise ValueError("A live environment takes no folder or executor. Study.explore(path=) saves as it goes.")
         return _identify_live(mdp, horizon, task | declarations, seeds, limit, progress)
@@ -93,9 +93,10 @@ def identify(
         warn_of_interruption(f"{len(recorder.kept)} of {len(seeds)} seeds, as far as they came", folder)
     setup, verdicts = recorder.setups[0], {seeds[seed]: recorder.latest((0, seed)) for seed in recorder.kept}
     result = _result(verdicts, setup.certifier, mdp.problem).assign_attrs(recorder.attributes())
-    values = np.array([evaluate(mdp, policy) for policy in result["policy"].to_numpy()])
+    values = np.array([expected_return(mdp, policy) for policy in result["policy"].to_numpy()])
     correct = setup.solution.value - values <= setup.certifier.epsilon + setup.solution.tolerance
-    return result.assign({"value": ("seed", values), "correct": ("seed", correct)} | mdp_variables(mdp))
+    scores = {"value": ("seed", mdp.objective.signed(values)), "correct": ("seed", correct)}
+    return result.assign(scores | mdp_variables(mdp))
 
 
 class _Identification(EpisodicSetup):
@@ -135,7 +136,8 @@ class _CheckedRun(EpisodicRun):
         yield from super().play(goal, (), advance)
 
     def records(self) -> list[Arrays]:
-        return [_as_record(withheld(policy, self.episodes, _INTERRUPTED)) for policy in self.policies]
+        policies = map(self._setup.mdp.objective.shown, self.policies)
+        return [_as_record(withheld(policy, self.episodes, _INTERRUPTED)) for policy in policies]
 
 
 class _Verdicts(Recorder):
@@ -176,7 +178,7 @@ def _correlation(mdp: MDP, likelihood: str) -> np.ndarray | float:
 
 
 def _identify_live(
-    env: Any, horizon: int, options: dict[str, Any], seeds: Sequence[int], limit: int, progress: bool
+    env: Any, horizon: int | None, options: dict[str, Any], seeds: Sequence[int], limit: int, progress: bool
 ) -> xr.Dataset:
     """There is one environment, so the seeds take turns."""
     verdicts, attributes = {}, {}
@@ -203,7 +205,8 @@ def _identify_live(
 def _result(verdicts: dict[int, Arrays], certifier: Certifier, problem: Problem) -> xr.Dataset:
     columns = {name: np.array([verdict[name] for verdict in verdicts.values()]) for name in _COLUMNS}
     return xr.Dataset(
-        {"policy": (("seed", *CELL[:2]), columns.pop("policy")), "delta": certifier.delta, "epsilon": certifier.epsilon}
+        {"policy": (("seed", *problem.objective.policy_dims), columns.pop("policy"))}
+        | {"delta": certifier.delta, "epsilon": certifier.epsilon}
         | {name: ("seed", column) for name, column in columns.items()},
         {"seed": list(verdicts), **problem.coords},
         stamp("identification") | {"agent": repr(certifier.agent), "stopping": repr(certifier.rule)},

@@ -27,8 +27,8 @@ from bayes_pips.io.archives import Arrays
 from bayes_pips.mdp.following import policy_value
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.planning import Parameters, Structure, choices
-from bayes_pips.mdp.rollout import Simulator, rollout
-from bayes_pips.mdp.solution import Solution, solve, true_model
+from bayes_pips.mdp.rollout import Episode, Simulator, learn_from_episode
+from bayes_pips.mdp.solution import Solution, staged_solution, true_model
 from bayes_pips.parallel import Advance, next_stretch
 from bayes_pips.precision import compiled
 
@@ -65,7 +65,7 @@ def begin_episode(
 
 
 class World(NamedTuple):
-    """The true MDP, which plays the episodes and scores the answers. `gaps` are V* − Q*."""
+    """The true MDP, which plays the episodes and scores the answers. `gaps` are V* − Q*, discounted."""
 
     simulator: Simulator
     structure: Structure
@@ -74,8 +74,10 @@ class World(NamedTuple):
 
 
 def solved(mdp: MDP) -> tuple[Solution, World]:
-    solution, simulator, (structure, parameters) = solve(mdp), Simulator.of(mdp), true_model(mdp)
-    gaps = np.where(mdp.available, solution.values[..., None] - solution.q, 0)
+    solution, simulator, (structure, parameters) = staged_solution(mdp), Simulator.of(mdp), true_model(mdp)
+    gaps = np.where(mdp.staged_available, solution.values[..., None] - solution.q, 0) * mdp.objective.weights(
+        mdp.stages
+    )
     return solution, World(simulator, *jax.device_put((structure._replace(layout=simulator.layout), parameters, gaps)))
 
 
@@ -99,9 +101,12 @@ def _play(
 
     def play_one(keys: Keys, episode: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         policy, state, known = begin_episode(agent, carry[0], prior.having(carry[1]), keys, episode)
-        played = rollout(jax.random.fold_in(keys[2], episode), world.simulator, policy)
-        known = known.observe(played)
-        return agent.update(state, known, played), known.learnt
+        world_key = jax.random.fold_in(keys[2], episode)
+        return learn_from_episode(world_key, world.simulator, policy, learn, (state, known.learnt))
+
+    def learn(carry: tuple[Any, Any], played: Episode) -> tuple[Any, Any]:
+        known = prior.having(carry[1]).observe(played)
+        return agent.update(carry[0], known, played), known.learnt
 
     def record(state: Any, learnt: Any) -> Records:
         knowledge, report = prior.having(learnt), agent.report(state)

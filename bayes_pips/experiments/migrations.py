@@ -11,6 +11,7 @@ from bayes_pips.io.files import FilePath
 _ADDED_IN_2: dict[str, dict[str, Any]] = {
     "AdaHedge": {"bonus": "literal"},
     "Hedge": {"bonus": "literal"},
+    "MDP": dict.fromkeys(["discount", "costs", "terminal_values"]),
     "Declarations": {"reward_bounds": None, "std_known": False},
 }
 _RENAMED_IN_2 = {"state/knowledge.coins": "state/knowledge.reward_prior"}

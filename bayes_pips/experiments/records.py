@@ -13,6 +13,7 @@ from bayes_pips.inference.model import Model
 from bayes_pips.io.visited import CELL, DENSE_VARIABLES, ROW, RUN, is_listed, listed_entries
 from bayes_pips.mdp import sparse
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.outcomes import Listing, Outcomes
 from bayes_pips.mdp.problem import Labels, Problem
 from bayes_pips.mdp.sparse import SparseTable, Table, as_array, dense_if_small
@@ -41,14 +42,17 @@ def mdp_arrays(mdp: MDP, *, padded: bool = False) -> dict[str, Any]:
         arrays = dict(zip(_OUTCOME_COLUMNS, listed[3:], strict=True))
         arrays["cell"] = np.ravel_multi_index(listed[:3], outcomes.shape[:3])
     arrays |= {name: getattr(mdp, name) for name in (*MDP_TABLES, *_MDP_SETTINGS)}
-    return arrays | {"reward_range": np.array(mdp.reward_range)}
+    objective = mdp.objective
+    arrays |= {"discount": objective.discount if objective.discount < 1 else None, "costs": objective.costs or None}
+    return arrays | {"terminal_values": objective.terminal_values, "reward_range": np.array(mdp.reward_range)}
 
 
 def mdp_variables(mdp: MDP) -> dict[str, Any]:
     arrays = mdp_arrays(mdp)
     listed = ("outcome",) if "cell" in arrays else (*_MDP_ROW[:3], "outcome")
     dims = {"initial": "state", "reward_std": (), "reward_range": "end"} | dict.fromkeys(MDP_TABLES, _MDP_ROW)
-    variables: dict[str, Any] = {}
+    dims |= {"discount": (), "costs": (), "terminal_values": "state"}
+    variables: dict[str, Any] = {"mdp_infinite": True} if mdp.objective.infinite else {}
     for name, array in arrays.items():
         if isinstance(array, SparseTable):
             agreed = np.full(mdp.states, np.nan) if array.by_next_state is None else array.by_next_state
@@ -79,12 +83,13 @@ def stored(results: xr.Dataset, name: str, last: Sequence[str] = ()) -> Any:
 def mdp_of(results: xr.Dataset) -> MDP:
     """The MDP that produced some runs or a contraction curve."""
     arrays = {name: stored(results, f"mdp_{name}") for name in (*_OUTCOME_COLUMNS, *_MDP_SETTINGS)}
-    arrays |= {name: stored(results, f"mdp_{name}") for name in (*MDP_TABLES, "cell") if f"mdp_{name}" in results}
+    optional = (*MDP_TABLES, "cell", "discount", "costs", "terminal_values")
+    arrays |= {name: stored(results, f"mdp_{name}") for name in optional if f"mdp_{name}" in results}
     states, actions = (results[dim].to_numpy().tolist() for dim in CELL[1:])
     for name in (name for name in MDP_TABLES if f"mdp_{name}_keys" in results):
         parts = [stored(results, f"mdp_{name}_{part}") for part in ("keys", "values", "by_next_state", "by_cell")]
         arrays[name] = SparseTable((*parts[-1].shape, len(states)), *parts)
-    return rebuilt_mdp(results.sizes["stage"], states, actions, **arrays)
+    return rebuilt_mdp(None if "mdp_infinite" in results else results.sizes["stage"], states, actions, **arrays)
 
 
 def rebuilt_mdp(horizon: int | None, states: Sequence[Any], actions: Sequence[Any], **arrays: Any) -> MDP:
@@ -98,7 +103,9 @@ def rebuilt_mdp(horizon: int | None, states: Sequence[Any], actions: Sequence[An
         if columns[0].shape[:3] != shape:
             raise ValueError("This is not a whole result of simulate or contraction: states or actions are missing.")
         listed = Listing(*where[:3], *(column[where] for column in columns))
-    settings = (arrays["initial"], float(arrays["reward_std"]), tuple(arrays["reward_range"]))
+    discount, terminal, costs = map(arrays.get, ("discount", "terminal_values", "costs"))
+    objective = Objective(float(discount or 1), horizon is None and discount is not None, terminal, bool(costs))
+    settings = arrays["initial"], float(arrays["reward_std"]), objective.signed_range(arrays["reward_range"]), objective
     mdp = MDP._of(Outcomes.of(shape, listed), labels, horizon, *settings)
     mdp.initial = arrays["initial"]
     for name in MDP_TABLES:

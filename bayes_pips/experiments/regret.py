@@ -28,6 +28,7 @@ from bayes_pips.io.results import stamp
 from bayes_pips.mdp.average_reward import AverageRewardSolution, diameter, solve_average_reward
 from bayes_pips.mdp.continuing import continuing_form, missing_route
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.parallel import core_count
 from bayes_pips.precision import in_float64
 
@@ -60,8 +61,8 @@ def regret(
 ) -> xr.Dataset:
     """Run each agent on each seed without episodes of fixed length, and record Tρ* − Σ rewards.
 
-    The MDP must be stationary and communicating. Its horizon is ignored, and an episode that ends restarts.
-    The result is over (agent, seed, step).
+    The MDP must be stationary and communicating. Its horizon and discount are ignored, and an episode that ends
+    restarts. The result is over (agent, seed, step).
 
     Args:
         agents: `UCRL2`, `ContinuingPSRL` or another `ContinuingAgent`. `PSRL` and `Uniform` stand for their
@@ -104,7 +105,7 @@ def regret(
             )
     settings = {"agent_settings": ("agent", [repr(agent) for agent in players.values()])}
     return xr.Dataset(
-        _variables(recorded, solution, reached)
+        _variables(recorded, solution, reached, task.objective)
         | (limits_at(reached) if limits_at else {})
         | settings
         | mdp_variables(task),
@@ -152,9 +153,11 @@ def _bounds(task: MDP, setups: list[ContinuingSetup], epsilon: float | None) -> 
     }
 
 
-def _variables(recorded: Record, solution: AverageRewardSolution, steps: np.ndarray) -> dict[str, Any]:
+def _variables(
+    recorded: Record, solution: AverageRewardSolution, steps: np.ndarray, objective: Objective
+) -> dict[str, Any]:
     return {
-        "regret": (RUN, steps * solution.gain - recorded.rewards),
+        "regret": (RUN, steps * objective.signed(solution.gain) - recorded.rewards),
         "pseudo_regret": (RUN, np.einsum("...sa,sa", recorded.visits, np.nan_to_num(solution.gaps, posinf=0))),
         "visits": ((*RUN, "state", "action"), recorded.visits),
         "policy": ((*RUN, "state"), recorded.policy),

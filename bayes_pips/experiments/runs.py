@@ -88,6 +88,7 @@ class Setup:
 
     def __init__(self, mdp: MDP, agent: Agent, **options: Any) -> None:
         self.mdp, self.agent, self.options = mdp, agent, options
+        agent.require_suited(mdp.objective)
         model = read_model(agent.prior, mdp.problem, agent.likelihood)
         self.model: Model = replace(model, blocks=options["blocks"])
         self.model.require_covering(mdp)

@@ -31,6 +31,7 @@ from bayes_pips.inference.tracking import Approximation
 from bayes_pips.inference.unit_normal import UnitNormal
 from bayes_pips.mdp.layout import Layout
 from bayes_pips.mdp.logged import Coding, Transitions, Variable
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.planning import Structure
 from bayes_pips.mdp.problem import Labels, Problem
 from bayes_pips.mdp.sparse import SparseTable
@@ -89,14 +90,15 @@ SETTINGS = {
         _fields("concentration reward_low reward_high payoffs reward_mean reward_precision successes failures"),
     ),
     "Problem": Setting(
-        Problem, _fields("initial available continuation reward_range reward_std labels likelihood extent")
+        Problem, _fields("initial available continuation reward_range reward_std labels likelihood extent objective")
     ),
+    "Objective": Setting(Objective, _fields("discount infinite terminal_values costs")),
     "SparseTable": Setting(SparseTable, _fields("shape keys values by_next_state by_cell")),
     "Labels": Setting(Labels, _fields("states actions")),
     "Declarations": Setting(
         Declarations,
         _fields("labels horizon reward_std reward_range initial continuation available early_end")
-        | _fields("reward_bounds std_known coding"),
+        | _fields("reward_bounds std_known coding objective"),
     ),
     "Coding": Setting(Coding, _fields("states actions wide step_name step_values columns ignore missing")),
     "Variable": Setting(Variable, _fields("name edges labels")),
@@ -110,7 +112,7 @@ STATES: dict[type, Fields] = {
     CollapsedKnowledge: _KNOWLEDGE | _fields("refresh_at", walker="chain_state"),
     SampledKnowledge: _KNOWLEDGE | _fields("approximation", walker="chain_state"),
     Approximation: _fields("centre root prior_precision due_at"),
-    Structure: _fields("initial available layout continuation payoffs criterion"),
+    Structure: _fields("initial available layout continuation payoffs criterion discount terminal_values"),
     Layout: _fields("successors owners first depths one_action"),
     Tally: _fields("counts visits reward_sums reward_squares"),
     UnitNormal: _fields("peak slope curvature"),

@@ -12,7 +12,14 @@ import xarray as xr
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.checks import number
-from bayes_pips.experiments.arguments import Agents, checkpoint_list, named_agents, require_room_to_record, seed_list
+from bayes_pips.experiments.arguments import (
+    Agents,
+    checkpoint_list,
+    named_agents,
+    require_countable_steps,
+    require_room_to_record,
+    seed_list,
+)
 from bayes_pips.experiments.flat_prior import warn_of_flat_prior
 from bayes_pips.experiments.loop import EpisodicSetup, solved
 from bayes_pips.experiments.recorder import Job, Recorder, warn_of_interruption
@@ -21,13 +28,13 @@ from bayes_pips.experiments.runner import Runner
 from bayes_pips.io.archives import Arrays
 from bayes_pips.io.files import FilePath, holding
 from bayes_pips.io.results import stamp
-from bayes_pips.io.visited import CELL, DENSE_VARIABLES, RUN, as_dense, as_listed, visited_variables, with_dense_views
+from bayes_pips.io.visited import DENSE_VARIABLES, RUN, as_dense, as_listed, visited_variables, with_dense_views
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.precision import in_float64
 
 # Statistics that would take more than this many bytes in full are held only where the runs have been.
 DENSE_BYTES = 2**29
-_DIMS = {name: dims for name, (dims, _) in DENSE_VARIABLES.items()} | {"policy": CELL[:2]}
+_DIMS = {name: dims for name, (dims, _) in DENSE_VARIABLES.items()}
 
 
 class Simulation(NamedTuple):
@@ -54,6 +61,9 @@ class Simulation(NamedTuple):
             raise ValueError(f"mdp must be an MDP, not {type(mdp).__name__}. from_gymnasium and read_mdp make one.")
         times, epsilon = checkpoint_list(checkpoints, episodes), number("epsilon", epsilon)
         named = {name: agent.measured_at(epsilon) for name, agent in named_agents(agents).items()}
+        require_countable_steps(mdp, episodes)
+        for agent in named.values():
+            agent.require_suited(mdp.objective)
         plan = cls(mdp, named, seed_list(seeds), times, not isinstance(checkpoints, Integral), epsilon)
         remedy = "Use fewer checkpoints, seeds or agents, or a shorter horizon."
         require_room_to_record(plan.runs, len(times), plan.recorded_bytes / plan.runs, remedy)
@@ -73,10 +83,10 @@ class Simulation(NamedTuple):
 
     @property
     def recorded_bytes(self) -> float:
-        """At most, as each episode adds at most one transition a stage."""
+        """At most, as each step adds at most one transition."""
         if not self.listed:
             return self._dense_bytes
-        mdp, played = self.mdp, np.array(self.times, float)
+        mdp, played = self.mdp, np.array(self.times, float) * self.mdp.objective.steps(1)
         possible = np.count_nonzero(mdp.outcomes.probability) / len(mdp.outcomes.probability)
         transitions, cells = np.minimum(played, possible), np.minimum(played, mdp.states * mdp.actions)
         records = (12 * transitions + 24 * cells).sum()
@@ -115,8 +125,10 @@ class SimulationRecorder(Recorder):
         loss = solution.value - columns["value"]
         columns["correct"] = loss <= solution.tolerance
         columns["performance"] = np.where(columns["correct"], 1, 1 - loss / (abs(solution.value) or np.nan))
+        columns["value"], policy = mdp.objective.signed(columns["value"]), columns.pop("policy")
         runs = xr.Dataset(
             {name: ((*RUN, *_DIMS.get(name, ())), column) for name, column in columns.items()}
+            | {"policy": mdp.problem.labelled_policy(policy, *RUN)}
             | {"agent_settings": ("agent", [repr(setup.agent) for setup in self.setups])}
             | self._measured
             | mdp_variables(mdp)

@@ -152,9 +152,9 @@ class Posterior:
         return prior.labelled(sites, chain_count, **attrs)
 
     @in_float64
-    def recommend(self) -> Int[np.ndarray, "stage state"]:
+    def recommend(self) -> Int[np.ndarray, "*stage state"]:
         """The optimal policy of the posterior mean MDP."""
-        return np.array(_optimal_policy(self.knowledge.structure, self.mean()))
+        return self.problem.objective.shown(np.array(_optimal_policy(self.knowledge.structure, self.mean())))
 
     def require_room(self, draws: int, sparse: bool = False) -> None:
         rows, dense = self.knowledge.concentration, self.read.cells.concentration

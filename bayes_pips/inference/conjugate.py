@@ -13,7 +13,7 @@ from bayes_pips.inference.distributions import SparseDirichlet, base_law
 from bayes_pips.inference.families import reward_family
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem
-from bayes_pips.mdp.solution import solve
+from bayes_pips.mdp.solution import staged_solution
 from bayes_pips.mdp.sparse import SparseTable, Table, as_array, entries, lookup, row_sums
 from bayes_pips.mdp.statistics import Statistics
 
@@ -82,21 +82,25 @@ class ConjugatePrior:
         self.require_support(transitions, problem, "the MDP can make it")
         known = 0 if self.payoffs is None else row_sums(transitions, self.payoffs)
         slack = 1e-9 * mdp.outcomes.expect(np.abs(mdp.outcomes.reward))
-        means = mdp.rewards - known
+        means, objective = mdp.staged_rewards - known, mdp.objective
         outside = problem.available & ((means < self.reward_low - slack) | (means > self.reward_high + slack))
         if outside.any():
             raise ValueError(
-                f"The MDP's mean reward at {problem.labels.first(outside)} is {mdp.rewards[outside][0]:g}, "
-                "which the prior rules out. Correct the prior's reward range or its known rewards."
+                f"The MDP's mean {objective.noun} at {problem.labels.first(outside)} is "
+                f"{objective.signed(mdp.staged_rewards[outside][0]):g}, which the prior rules out. Correct the prior's "
+                "reward range or its known rewards." + " Its site 'rewards' holds minus the costs." * objective.costs
             )
         self._require_resolvable(mdp)
 
     def _require_resolvable(self, mdp: MDP) -> None:
         """A learnt reward is held as its distance from the low end of its range, which rounds it."""
-        depth, sizes = -self.reward_low.min(where=self.reward_low < self.reward_high, initial=0), np.abs(mdp.rewards)
+        depth, sizes = (
+            -self.reward_low.min(where=self.reward_low < self.reward_high, initial=0),
+            np.abs(mdp.staged_rewards),
+        )
         if sizes.min(where=sizes > 0, initial=np.inf) * _WIDEST_RATIO >= depth:
             return
-        if 0 < (largest := sizes.max(where=solve(mdp).optimal_actions, initial=0)) < depth / _WIDEST_RATIO:
+        if 0 < (largest := sizes.max(where=staged_solution(mdp).optimal_actions, initial=0)) < depth / _WIDEST_RATIO:
             raise ValueError(
                 f"The reward range reaches down to {-depth:g}, so rounding would hide the differences between the "
                 f"rewards that matter, which are at most {largest:g} in size. If such a penalty marks a forbidden "
@@ -132,15 +136,15 @@ class ConjugatePrior:
         excess = np.maximum(visits * self.reward_low - sums, sums - visits * self.reward_high)
         outside = excess > _CONTRADICTION * reward_std * np.sqrt(visits)
         if outside.any():
-            cell = tuple(np.argwhere(outside)[0])
+            cell, objective = tuple(np.argwhere(outside)[0]), statistics.problem.objective
+            low, high = objective.signed_range((self.reward_low[cell], self.reward_high[cell]))
             fault = (
                 "from the prior's known reward. Correct known_rewards"
                 if self.knows_rewards
-                else f"outside the prior's range [{self.reward_low[cell]:g}, {self.reward_high[cell]:g}]. "
-                "Pass a reward_range that covers it"
+                else f"outside the prior's range [{low:g}, {high:g}]. Pass a reward_range that covers it"
             )
             raise ValueError(
-                f"The mean reward at {statistics.problem.labels.first(outside)} is "
+                f"The mean {objective.noun} at {statistics.problem.labels.first(outside)} is "
                 f"{excess[cell] / reward_std / np.sqrt(visits[cell]):.1f} standard errors {fault}."
             )
 

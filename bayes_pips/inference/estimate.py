@@ -41,7 +41,9 @@ class Estimate(NamedTuple):
         """Each cell's Q, with the variance that its own parameters give it."""
         ends, on, end = (Moments(*(at_stage(part, stage) for part in own)) for own in self[3:])
         ahead = expect(structure, self.moves, stage, next_values)
-        first, second = (expect(structure, self.moves, stage, next_values + self.payoffs, power) for power in (1, 2))
+        # What a next state pays is paid now, so it must come through the discount whole.
+        outcomes = next_values + (self.payoffs if structure.discount is None else self.payoffs / structure.discount)
+        first, second = (expect(structure, self.moves, stage, outcomes, power) for power in (1, 2))
         spread, gap, goes_on = (second - first**2).clip(0), on.mean + ahead - end.mean, 1 - ends.mean
         variance = goes_on**2 * (on.variance + spread * at_stage(self.move_variance, stage))
         return Moments(

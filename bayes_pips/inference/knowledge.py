@@ -72,7 +72,12 @@ class Knowledge:
         }
         fractional = not fixed or any(np.min(part) < 1 for part in shapes)  # type: ignore[arg-type]
         return cls(
-            Structure(*structure), **fields, tally=Tally(*tally), fractional=fractional, family=family, simulated=False
+            problem.objective.structure(*structure),
+            **fields,
+            tally=Tally(*tally),
+            fractional=fractional,
+            family=family,
+            simulated=False,
         )
 
     def with_prior(self, prior: ConjugatePrior, reward_std: Array | None) -> Self:
@@ -153,13 +158,12 @@ class Knowledge:
 
     def observe(self, episode: Episode) -> Self:
         """Add one episode, whose transitions must lie in the prior's support."""
-        stages = jnp.arange(len(episode.states))
-        cells = (stages, episode.states, episode.actions)
+        cells = episode.cells(len(self.structure.available))
         steps = episode.alive.astype(float)
         rewards = steps * episode.rewards
         counts, visits, sums, squares = self.tally
         tally = Tally(
-            counts.at[(stages, *self.layout.locate(*cells, episode.next_states))].add(steps),
+            counts.at[(cells[0], *self.layout.locate(*cells, episode.next_states))].add(steps),
             visits.at[cells].add(steps),
             sums.at[cells].add(rewards),
             squares.at[cells].add(rewards**2),
@@ -206,7 +210,9 @@ class Knowledge:
             size = 8.0 * math.prod((*rows.shape[:-3], *cells[-2:], problem.states))
             require_memory(size, "Dense transitions", "Merge states, or for draws pass sparse=True.")
             transitions = dims, np.broadcast_to(self.by_next_state(rows), (*cells, problem.states))
-        return xr.Dataset({"transitions": transitions, "rewards": (dims[:-1], np.broadcast_to(rewards, cells))}, coords)
+        means = {"rewards": rewards} | ({"costs": 0 - rewards} if problem.objective.costs else {})
+        by_cell = {name: (dims[:-1], np.broadcast_to(own, cells)) for name, own in means.items()}
+        return xr.Dataset({"transitions": transitions} | by_cell, coords)
 
     @property
     def visited(self) -> Bool[Array, "stage state"]:
@@ -226,8 +232,8 @@ class Knowledge:
 
     @property
     def row_stages(self) -> int:
-        """How many stages' rows can affect a return. The last stage's do only if they carry rewards."""
-        return max(len(self.concentration) - (self.structure.payoffs is None), 1)
+        """How many stages' rows can affect a return."""
+        return max(len(self.concentration) - (not self.structure.last_rows_matter), 1)
 
     def reward_data(self) -> tuple[Array, Array]:
         """Visits, and sample means on the unit scale. Known rewards count as unvisited."""
@@ -264,9 +270,9 @@ class Knowledge:
         rows = model.transitions[: self.row_stages]
         others = jnp.maximum(other.transitions[: len(rows)], least)
         terms = self.layout.total(jnp.where(rows > 0, rows * jnp.log(rows / others), 0))
-        # The last stage's next state tells something only if its row is shared or carries rewards.
+        # The last stage's next state tells something only if its row is shared or affects the return.
         shared = len(self.concentration) < horizon
-        stages = horizon if shared or self.structure.payoffs is not None else horizon - 1
+        stages = horizon if shared or self.structure.last_rows_matter else horizon - 1
         terms = (
             jnp.broadcast_to(terms, self.structure.available.shape)
             if shared

@@ -16,7 +16,7 @@ from bayes_pips.inference.families import reward_family
 from bayes_pips.mdp.arrays import as_table, flags, is_sparse, per_transition, sparse_rows
 from bayes_pips.mdp.mdp import MDP
 from bayes_pips.mdp.problem import Problem, checked_range
-from bayes_pips.mdp.sparse import Indices, SparseTable, Table, as_array, entries, lookup, row_sums
+from bayes_pips.mdp.sparse import Indices, SparseTable, Table, as_array, entries, lookup, negated, row_sums
 from bayes_pips.memory import require_memory
 
 __all__ = ["SparseDirichlet", "centred", "hierarchical", "jeffreys", "paper", "sparse"]
@@ -41,7 +41,8 @@ def paper(
         known_rewards: `([stage,] state, action)`, or `(stage or 1, state, action, next_state)` for rewards
             that come with the transition, or an MDP to take them from.
         shared_stages: One set of parameters for all stages.
-        reward_range: The uniform's ends. By default, the problem's reward range.
+        reward_range: The uniform's ends. By default, the problem's reward range. For a task in costs, this and
+            `known_rewards` are costs.
     """
     weights = as_array(as_table("concentration", concentration))
     if not (np.isfinite(weights) & (weights > 0)).all():
@@ -100,7 +101,8 @@ class _BuiltIn:
         cells = (1 if self.shared_stages else problem.horizon, problem.states, problem.actions)
         numpyro.sample("transitions", SparseDirichlet(self.rows(problem, (*cells, problem.states))).to_event(3))
         if self.known_rewards is None:
-            low, high = map(float, problem.reward_range if self.reward_range is None else self.reward_range)
+            own = None if self.reward_range is None else problem.objective.signed_range(self.reward_range)
+            low, high = map(float, own or problem.reward_range)
             numpyro.sample("rewards", self.rewards(problem, low, high).expand(cells).to_event(3))
         else:
             numpyro.deterministic("rewards", self._known(problem))
@@ -141,6 +143,8 @@ class _BuiltIn:
         if isinstance(known, MDP):
             known = known.mean_rewards if known.transition_rewards is None else known.transition_rewards
         rewards = per_transition("known_rewards", known, sizes, staged=isinstance(self.known_rewards, MDP))
+        if problem.objective.costs and not isinstance(self.known_rewards, MDP):
+            rewards = negated(rewards)
         return as_array(rewards)[..., 0] if rewards.shape[-1] == 1 else rewards
 
     def __repr__(self) -> str:

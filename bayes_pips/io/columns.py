@@ -9,6 +9,8 @@ from typing import Any
 
 from bayes_pips.io.labels import listing
 
+COSTS = "cost costs"
+
 
 @lru_cache(1024)
 def plain(name: str) -> str:
@@ -19,6 +21,22 @@ def plain(name: str) -> str:
 def part_role(role: str, position: int) -> str:
     """The key for one of several columns that share a role. The first has the role's own."""
     return f"{role}\0{position}" if position else role
+
+
+def costs_as_rewards(columns: Mapping[str, Any] | None, role: str = "reward") -> dict[str, Any]:
+    """The user's names, with that of the costs under the rewards' `role`."""
+    renamed = {role if key in COSTS.split() else key: names for key, names in (columns or {}).items()}
+    if len(renamed) < len(columns or {}):
+        raise ValueError("columns names both a reward and a cost. Give one.")
+    return renamed
+
+
+def holds_costs(columns: Mapping[str, Any] | None, name: str, role: str = "reward") -> bool:
+    """Whether the column that was found for the rewards' `role` is to be minimised."""
+    given, named_cost = (columns or {}).keys(), plain(name) in COSTS.split()
+    if named_cost and role in given:
+        warnings.warn(f"{name!r} is maximised, as a reward. To minimise it, leave it out of columns.", stacklevel=4)
+    return not given.isdisjoint(COSTS.split()) or (named_cost and given.isdisjoint((role, "successes")))
 
 
 class MissingColumnError(ValueError):
@@ -35,7 +53,7 @@ class Schema:
 
     Names match whatever their case, spaces and punctuation. `columns` maps a role to the user's own name
     for it, and the names in `ignore` fill no role. A role whose spellings are None is filled only by `columns`.
-    The roles in `several` may have a tuple of names.
+    The roles in `several` may have a tuple of names. Spellings after a | count only if none before it is found.
     """
 
     required: Mapping[str, str]
@@ -74,10 +92,12 @@ class Schema:
         taken = {plain(name) for name in (*self._named.values(), *self.ignore)}
         found = {}
         for role, spellings in {**dict.fromkeys(self._named), **self.required, **self.optional}.items():
-            own, usual = self._named.get(role), [] if spellings is None else [role, *spellings.split()]
-            wanted = {plain(own)} if own else set(map(plain, usual)) - taken
-            exact = [position for position, name in enumerate(names) if name == own]
-            found[role] = exact or [position for position, name in enumerate(names) if plain(name) in wanted]
+            own, usual = self._named.get(role), "" if spellings is None else f"{role} {spellings}"
+            found[role] = [position for position, name in enumerate(names) if name == own]
+            for wanted in (
+                [{plain(own)}] if own else (set(map(plain, part.split())) - taken for part in usual.split("|"))
+            ):
+                found[role] = found[role] or [position for position, name in enumerate(names) if plain(name) in wanted]
         return found
 
     def match(self, names: Sequence[str]) -> dict[str, int]:
@@ -95,7 +115,9 @@ class Schema:
             example = ", ".join(f"{role!r}: ..." for role in roles)
             raise MissingColumnError(
                 f"Found no {self.noun} for {', '.join(roles)}{f', called {listing(own)},' * bool(own)} among "
-                f"{listing(names)}. Add what is missing, or give its name with columns={{{example}}}.",
+                f"{listing(names)}. Add what is missing, or give its name with columns={{{example}}}."
+                + " For costs to minimise, write 'cost' there."
+                * any(COSTS in self.required.get(role, "") for role in roles),
                 roles,
             )
         for role, positions in found.items():

@@ -21,6 +21,7 @@ from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import EarlyEnd, Steps, read_steps
 from bayes_pips.io.variables import END, FEWEST_UNIQUE, NEARLY_ALL, measurement_advice
 from bayes_pips.mdp.logged import LoggedSteps, LogStatistics, Transitions
+from bayes_pips.mdp.objective import Objective, TerminalValues, is_infinite
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, require_within, start_distribution
 from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, dense_if_small
 from bayes_pips.memory import require_memory
@@ -32,6 +33,8 @@ def read_episodes(
     path_or_frame: Source,
     *,
     horizon: int | None = None,
+    discount: float | None = None,
+    terminal_values: TerminalValues = None,
     initial: Start | None = None,
     states: int | Sequence[Hashable] | None = None,
     actions: int | Sequence[Hashable] | None = None,
@@ -49,9 +52,12 @@ def read_episodes(
 ) -> LogStatistics:
     """Read a log with one row for each step: episode, step, state, action, reward, next_state, terminated, truncated.
 
+    A `cost` in place of the reward is minimised. `reward_bounds`, `reward_range` and `terminal_values` are then costs.
+
     Args:
         path_or_frame: A CSV, TSV, Parquet or .npz file, a data frame, a dict of columns or a list of dicts.
-        horizon: The number of stages. By default the length of the longest episode.
+        horizon: The number of stages. By default the length of the longest episode, unless there is a discount.
+        discount, terminal_values: As in `MDP`. With a discount and no horizon, episodes may be cut anywhere.
         initial: A state's label, a mapping from labels to probabilities, or a vector of probabilities.
             By default the frequencies with which the logged episodes start.
         states, actions: All the labels in order, or their number if they are 0, 1, .... By default those logged.
@@ -74,15 +80,18 @@ def read_episodes(
     """
     layout: dict[str, Any] = {"columns": columns, "ignore": ignore, "early_end": early_end, "missing": missing}
     layout |= {"bins": bins, "autoreset": autoreset, "decimal": decimal, "encoding": encoding}
+    layout["infinite"] = is_infinite(horizon, discount)
     steps = read_steps(path_or_frame, horizon=horizon, states=states, actions=actions, **layout)
     for kind in (kind for kind, given in (("states", states), ("actions", actions)) if given is None):
         _check_for_measurements(steps, kind)
         parts = (variable.labels for stage in getattr(steps.coding, kind) for variable in stage if not variable.edges)
         if pair := next(filter(None, map(lookalikes, (*parts, getattr(steps.labels, kind)))), None):
             steps.notes.append(Guess(f"The {kind} {pair[0]!r} and {pair[1]!r} are kept apart, though they look alike."))
-    statistics = count_steps(
-        steps, initial, reward_bounds, reward_range, available, steps.coding.wide and actions is None
+    by_stage = steps.coding.wide and actions is None and not steps.infinite
+    objective = Objective.of(
+        None if steps.infinite else steps.horizon, steps.labels.states, discount, terminal_values, steps.costs
     )
+    statistics = count_steps(steps, objective, initial, reward_bounds, reward_range, available, by_stage)
     log_schema().warn_unused(steps.unused, count_hint(steps.unused))
     for note in statistics.notes:
         if isinstance(note, Guess):
@@ -114,6 +123,7 @@ def _check_for_measurements(steps: Steps, kind: str) -> None:
 
 def count_steps(
     steps: Steps,
+    objective: Objective,
     initial: Start | None,
     bounds: tuple[float, float] | None,
     reward_range: tuple[float, float] | None,
@@ -122,9 +132,9 @@ def count_steps(
 ) -> LogStatistics:
     """The statistics of validated steps, with the start and the termination that they show."""
     labels, notes = steps.labels, list(steps.notes)
-    bounds = None if bounds is None else checked_range(bounds, "reward_bounds")
-    reward_range = bounds if reward_range is None else reward_range
-    require_within(bounds, steps.reward, steps.row)
+    bounds = None if bounds is None else objective.signed_range(checked_range(bounds, "reward_bounds"))
+    reward_range = bounds if reward_range is None else objective.signed_range(checked_range(reward_range))
+    require_within(bounds, steps.reward, objective, steps.row)
     require_memory(
         40.0 * steps.horizon * len(labels.states) * len(labels.actions),
         f"A log with {len(labels.states):,} states, {len(labels.actions):,} actions and {steps.horizon:,} stages",
@@ -132,8 +142,12 @@ def count_steps(
     )
     cells, zeros = (steps.stage, steps.state, steps.action, steps.next_state), np.broadcast_to(0.0, len(steps.state))
     data = Transitions(*cells, steps.terminated, steps.weights, steps.reward, zeros)
-    data = _dealt(data, steps.horizon).merged() if steps.stationary else _without_time_limit(data.merged())
+    data = _dealt(data, steps.horizon).merged() if steps.stationary else data.merged()
+    # Without a horizon, episodes of one step have no earlier stages to tell a time limit from an end.
+    if not steps.stationary and (steps.stage.any() or not steps.infinite):
+        data = _without_time_limit(data)
     terminated, next_state = _ends_as_in(data, steps), steps.next_state
+    data = data._replace(stage=0 * data.stage).merged() if steps.infinite else data
     if (lost := data.terminated & (data.next_state == UNKNOWN)).any():
         labels = Labels(tuple(dict.fromkeys([*labels.states, END])), labels.actions)
         data = data._replace(next_state=np.where(lost, labels.states.index(END), data.next_state)).merged()
@@ -144,11 +158,12 @@ def count_steps(
         starts / starts.sum() if initial is None else start_distribution(start_weights(initial, labels.states), labels),
         _on_offer(steps, data, labels, available, actions_by_stage),
         _continuation(data, states, len(labels.actions)),
-        (0.0, 1.0) if reward_range is None else checked_range(reward_range),
+        reward_range or objective.default_range,
         None,
         labels,
+        objective=objective.with_states(states),
     )
-    rows = [part.astype(np.int32, copy=False) for part in (steps.episode, steps.stage, steps.state, steps.action)]
+    rows = [part.astype(np.int32, copy=False) for part in (steps.episode, steps.model_stage, steps.state, steps.action)]
     low, high = steps.reward.min(), steps.reward.max()
     return LogStatistics(
         problem,
@@ -181,9 +196,9 @@ def _on_offer(
     offered = read_available(available, Lookup(labels, steps.horizon, steps.coding), data, offered)
     if steps.stationary and (offered != offered[0]).any():
         raise ValueError("This log has no stages, so available cannot differ between them.")
-    if (faulty := np.flatnonzero(~offered[steps.stage, steps.state, steps.action])).size:
+    if (faulty := np.flatnonzero(~offered[steps.model_stage, steps.state, steps.action])).size:
         first = faulty[steps.row[faulty].argmin()]
-        stage = None if steps.stationary else steps.stage[first]
+        stage = None if steps.stationary or steps.infinite else steps.stage[first]
         cell = labels.cell(stage, steps.state[first], steps.action[first])
         raise ValueError(f"Row {steps.row[first]} has {cell}, which available does not offer.")
     return offered
@@ -237,7 +252,7 @@ def _ends_as_in(data: Transitions, steps: Steps) -> np.ndarray:
 
 def _starts(steps: Steps, states: int, notes: list[str]) -> np.ndarray:
     """How many episodes start in each state."""
-    if not steps.stationary or steps.horizon == 1:
+    if not steps.stationary or (steps.horizon == 1 and not steps.infinite):
         return np.bincount(steps.state[steps.stage == 0], steps.weights[steps.stage == 0], states)
     # In whole episodes, a state is left as often as it is entered or started in, whatever the order of the rows.
     departures = np.bincount(steps.state, steps.weights, states)

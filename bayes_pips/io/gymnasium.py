@@ -12,6 +12,7 @@ from scipy.special import rel_entr
 from bayes_pips.checks import whole_number
 from bayes_pips.io.labels import Start, start_weights
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.objective import TerminalValues
 
 # Gymnasium's wrappers that leave an episode's states, actions and rewards as they are.
 _TRANSPARENT_WRAPPERS = {
@@ -24,7 +25,7 @@ _TRANSPARENT_WRAPPERS = {
     "RenderCollection",
     "TimeLimit",
 }
-_TRIAL_STEPS = 5_000
+_TRIAL_STEPS, _TRIAL_LENGTH = 5_000, 100
 # By Chernoff's bound, an outcome of a faithful environment strays this far with probability below 2e^−25.
 _SURPRISE_LIMIT = 25.0
 _SKIP_CHECK = "Pass check=False to use P as it is."
@@ -33,7 +34,9 @@ _SKIP_CHECK = "Pass check=False to use P as it is."
 def from_gymnasium(
     env: Any,
     *,
-    horizon: int,
+    horizon: int | None = None,
+    discount: float | None = None,
+    terminal_values: TerminalValues = None,
     initial: Start | None = None,
     reward_std: float = 0.0,
     reward_range: tuple[float, float] | None = None,
@@ -44,12 +47,15 @@ def from_gymnasium(
     Args:
         env: An environment with discrete spaces, or a registered id such as "FrozenLake-v1".
         horizon: The number of stages, at most the environment's step limit.
+        discount, terminal_values: As in `MDP`. Without a horizon, the step limit is ignored.
         initial: A state or a distribution. By default the environment's start distribution, or else state 0.
         reward_std: The standard deviation of the Gaussian noise added to each reward.
         reward_range: Bounds on the mean rewards, for the prior.
         check: Play random actions in a copy of the environment, and refuse it if they contradict `P`.
     """
-    horizon = whole_number("horizon", horizon)
+    if horizon is None and discount is None:
+        raise ValueError("from_gymnasium needs horizon=, the number of steps in an episode, or discount=.")
+    horizon = None if horizon is None else whole_number("horizon", horizon)
     env = _unwrap(make_environment(env) if isinstance(env, str) else env, horizon)
     if not hasattr(env, "P"):
         raise ValueError(
@@ -71,6 +77,8 @@ def from_gymnasium(
         state_labels=states,
         action_labels=actions,
         horizon=horizon,
+        discount=discount,
+        terminal_values=terminal_values,
         initial=start_weights(own_start if initial is None else initial, states),
         reward_std=reward_std,
         reward_range=reward_range,
@@ -94,7 +102,7 @@ def make_environment(name: str, /, **options: Any) -> Any:
         raise ValueError(f"Gymnasium cannot make {name!r}: {error}") from error
 
 
-def _unwrap(env: Any, horizon: int) -> Any:
+def _unwrap(env: Any, horizon: int | None) -> Any:
     while env is not getattr(env, "unwrapped", env):
         wrapper = type(env)
         if wrapper.__name__ not in _TRANSPARENT_WRAPPERS or not wrapper.__module__.startswith("gymnasium."):
@@ -102,7 +110,7 @@ def _unwrap(env: Any, horizon: int) -> Any:
                 f"The wrapper {wrapper.__name__} may change rewards, observations or actions, and P does not "
                 "show that. Pass env.unwrapped for the MDP without it."
             )
-        if wrapper.__name__ == "TimeLimit" and horizon > env._max_episode_steps:
+        if wrapper.__name__ == "TimeLimit" and horizon and horizon > env._max_episode_steps:
             raise ValueError(
                 f"horizon is {horizon}, above the environment's step limit of {env._max_episode_steps}. "
                 f"Shorten it, or use gymnasium.make(..., max_episode_steps={horizon})."
@@ -159,7 +167,7 @@ def _play(env: Any, mdp: MDP) -> tuple[Counter[int], _Steps]:
     generator = np.random.default_rng(0)
     starts: Counter[int] = Counter()
     steps: _Steps = defaultdict(Counter)
-    horizon = mdp.require_horizon()
+    horizon = mdp.horizon or _TRIAL_LENGTH
     try:
         trial = copy.deepcopy(env, {id(env.P): env.P})
         trial.render_mode = None
@@ -172,7 +180,8 @@ def _play(env: Any, mdp: MDP) -> tuple[Counter[int], _Steps]:
             action = int(choices[state][generator.integers(len(choices[state]))])
             observation, reward, terminated, truncated, _ = trial.step(mdp.labels.actions[action])
             steps[state, action][index[int(observation)], float(reward), bool(terminated)] += 1
-            stage, state = horizon if terminated else stage + 1, index[int(observation)]
+            ended = terminated or (truncated and mdp.horizon is None)
+            stage, state = horizon if ended else stage + 1, index[int(observation)]
             if truncated and stage < horizon:
                 break
         else:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_pips.io.bins import Bins, Roles
-from bayes_pips.io.columns import Schema
+from bayes_pips.io.columns import COSTS, Schema
 from bayes_pips.io.counts import counted, successes_as_reward
 from bayes_pips.io.missing import blank, blank_next_states
 from bayes_pips.io.sources import Source
@@ -19,7 +19,7 @@ from bayes_pips.mdp.logged import Coding
 _REQUIRED = {
     "state": "s obs observation observations states current_state from_state idstatefrom",
     "action": "a act actions idaction",
-    "reward": "r rew rewards",
+    "reward": f"r rew rewards | {COSTS}",
 }
 _OPTIONAL = {
     "episode": "ep episodes episode_id eps_id ep_id episode_index episode_number trajectory trajectory_id traj traj_id",

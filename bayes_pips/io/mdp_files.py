@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_pips.io.columns import Schema
+from bayes_pips.io.columns import COSTS, Schema, costs_as_rewards, holds_costs
 from bayes_pips.io.labels import Start, start_weights, state_mask
 from bayes_pips.io.npz import read_arrays
 from bayes_pips.io.tables import Table, read_table
 from bayes_pips.io.wildcards import expanded
 from bayes_pips.mdp.arrays import Order
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.objective import TerminalValues
 from bayes_pips.mdp.problem import SUM_TOLERANCE, Labels
 
 _TERMINATED = "terminal terminates done is_terminal is_terminated is_done"
@@ -23,12 +24,12 @@ _COLUMNS = {
     "action": "a idaction act",
     "next_state": "s' sp s_next next_s state' state_next idstateto to to_state state_to new_state target",
     "probability": "p pr prob transition_probability transition_prob",
-    "reward": "r rew rewards",
+    "reward": f"r rew rewards | {COSTS}",
 }
 _OPTIONAL_COLUMNS = {"stage": "h t step time timestep", "terminated": _TERMINATED}
 _ARRAYS = {
     "transitions": "P T tx_mat transition transition_matrix transition_probabilities transition_probs",
-    "rewards": "R r_mat reward reward_matrix",
+    "rewards": f"R r_mat reward reward_matrix | {COSTS}",
 }
 _OPTIONAL_ARRAYS = {
     "initial": "d_0 p_0 mu_0 rho_0 isd start initial_state initial_distribution initial_state_distrib",
@@ -44,6 +45,8 @@ def read_mdp(
     path: str | PathLike[str] | pd.DataFrame,
     *,
     horizon: int | None = None,
+    discount: float | None = None,
+    terminal_values: TerminalValues = None,
     initial: Start | None = None,
     terminal_states: Iterable[Hashable] | Hashable = (),
     reward_std: float = 0.0,
@@ -57,15 +60,19 @@ def read_mdp(
 ) -> MDP:
     """Read an MDP from a table with one row for each transition, or from the arrays in an `.npz` file.
 
+    A column or an array of costs is minimised, and `reward_range` and `terminal_values` are then costs too.
+
     Args:
         path: A CSV or TSV file, a data frame, or an `.npz` file.
         horizon: The number of stages. By default the file's, if it has one.
+        discount, terminal_values: As in `MDP`.
         initial: A state's label, a mapping from labels to probabilities, or a vector of probabilities.
             By default the file's start distribution, or else the state labelled 0.
         terminal_states: States that end the episode when entered. They need no rows.
         reward_std: The standard deviation of the Gaussian noise added to each reward.
         reward_range: Bounds on the mean rewards, for the prior.
-        columns: The file's names for roles that are not recognised, such as `{"reward": "payoff"}`.
+        columns: The file's names for roles that are not recognised, such as `{"reward": "payoff"}` or
+            `{"cost": "euros"}`.
         ignore: Columns or arrays to leave out.
         order: For arrays, "action-first" reads `(action, state, next_state)`.
         wildcard: For tables, the text that stands for every state or every action, or "" for none. By default "*"
@@ -74,20 +81,27 @@ def read_mdp(
         encoding: For tables, the text encoding.
     """
     settings: dict[str, Any] = {"reward_std": reward_std, "reward_range": reward_range}
+    settings |= {"discount": discount, "terminal_values": terminal_values}
     if not isinstance(path, pd.DataFrame) and Path(path).suffix.lower() == ".npz":
-        schema = Schema(_ARRAYS, _OPTIONAL_ARRAYS, columns or {}, ignore, "array")
-        arrays, unused = read_arrays(Path(path), schema)
+        schema = Schema(_ARRAYS, _OPTIONAL_ARRAYS, costs_as_rewards(columns, "rewards"), ignore, "array")
+        named, unused = read_arrays(Path(path), schema, by_name=True)
+        names = {role: list(named)[position] for role, position in schema.match(list(named)).items()}
+        if holds_costs(columns, names["rewards"], "rewards"):
+            names["costs"] = names.pop("rewards")
+        arrays = {role: named[name] for role, name in names.items()}
         mdp = _from_arrays(arrays, horizon, initial, terminal_states, order=order, **settings)
     else:
         if order is not None:
             raise ValueError("order applies only to .npz files. A table's columns are found by name.")
-        schema = Schema(_COLUMNS, _OPTIONAL_COLUMNS, columns or {}, ignore)
+        schema = Schema(_COLUMNS, _OPTIONAL_COLUMNS, costs_as_rewards(columns), ignore)
         table = read_table(path, schema, decimal=decimal, encoding=encoding)
         unused = [column.name for column in table.unused]
         starts: Any = (
             list(initial.keys()) if isinstance(initial, Mapping | pd.Series) else [initial] * isinstance(initial, str)
         )
-        mdp = _from_table(expanded(table, wildcard, starts), initial, terminal_states, horizon=horizon, **settings)
+        noun = "cost" if holds_costs(columns, table.columns["reward"].name) else "reward"
+        table = expanded(table, wildcard, starts)
+        mdp = _from_table(table, noun, initial, terminal_states, horizon=horizon, **settings)
     schema.warn_unused(unused)
     return mdp
 
@@ -110,7 +124,7 @@ def _from_arrays(
     return MDP(**{**arrays, "horizon": horizon}, **settings)
 
 
-def _from_table(table: Table, initial: Start | None, terminal_states: Any, **settings: Any) -> MDP:
+def _from_table(table: Table, noun: str, initial: Start | None, terminal_states: Any, **settings: Any) -> MDP:
     (state, next_state), states = table.labels("state", "next_state")
     (action,), actions = table.labels("action")
     # NaN and infinity pass here, so that the MDP's own check names their state and action.
@@ -121,14 +135,13 @@ def _from_table(table: Table, initial: Start | None, terminal_states: Any, **set
         terminated |= table.flags("terminated")
     _refuse_several_models(table, [state, action] + ([] if stage is None else [stage]), probability)
     _refuse_unexplained_flags(table)
-    start = start_weights(initial, states)
+    start, settings[noun] = start_weights(initial, states), reward
     try:
         return MDP.from_outcomes(
             state,
             action,
             next_state,
             probability,
-            reward,
             state_labels=states,
             action_labels=actions,
             stage=stage,

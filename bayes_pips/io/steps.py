@@ -9,6 +9,7 @@ import numpy as np
 
 from bayes_pips.checks import whole_number
 from bayes_pips.io.bins import Bins
+from bayes_pips.io.columns import costs_as_rewards, holds_costs
 from bayes_pips.io.counts import doubt_totals
 from bayes_pips.io.labels import listing
 from bayes_pips.io.long import read_ends, read_long
@@ -24,6 +25,7 @@ from bayes_pips.mdp.logged import Coding
 from bayes_pips.mdp.problem import Labels
 
 EarlyEnd = Literal["terminated", "truncated"] | None
+_ENDS_IN_COMMON = 3
 
 
 class Steps(NamedTuple):
@@ -33,6 +35,7 @@ class Steps(NamedTuple):
     cannot be tied to others is an episode of its own. `next_state` is `UNKNOWN` where the table does not show it.
     `row` is the table's row number. A `stationary` log has no stages, so all are 0. `notes` say what was inferred.
     `counts` says how many identical episodes each step's stands for, and is None if the table has no such column.
+    `costs` says that the table gave minus the `reward`. With an `infinite` horizon, the model has one stage.
     """
 
     episode: np.ndarray
@@ -52,6 +55,12 @@ class Steps(NamedTuple):
     notes: list[str]
     counts: np.ndarray | None = None
     coding: Coding = Coding()
+    costs: bool = False
+    infinite: bool = False
+
+    @property
+    def model_stage(self) -> np.ndarray:
+        return np.zeros_like(self.stage) if self.infinite else self.stage
 
     @property
     def weights(self) -> np.ndarray:
@@ -79,10 +88,12 @@ def read_steps(
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
     known: Coding | None = None,
+    infinite: bool = False,
 ) -> Steps:
     """Validate a log, against the `horizon`, `states` and `actions` if given. The keywords are `read_episodes`'s.
 
-    A study passes the coding that is `known` to it, so that all its tables get the same bins and stages.
+    A study passes the coding that is `known` to it, so that all its tables get the same bins and stages. With an
+    `infinite` horizon, episodes may have any length and be cut anywhere.
     """
     if early_end not in (None, "terminated", "truncated"):
         raise ValueError(f"early_end must be 'terminated' or 'truncated', not {early_end!r}.")
@@ -90,21 +101,19 @@ def read_steps(
     ignore = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     missing = (missing,) if isinstance(missing, str) else missing if missing is None else tuple(map(str, missing))
     given_states, given_actions = _given("states", states), _given("actions", actions)
-    columns, text = (
-        {role: _as_tuples(names) for role, names in (columns or {}).items()},
-        {"decimal": decimal, "encoding": encoding},
-    )
+    named = {role: _as_tuples(names) for role, names in (columns or {}).items()}
+    columns, text = costs_as_rewards(named), {"decimal": decimal, "encoding": encoding}
     if is_wide(columns):
         table, coding, notes = read_wide(source, columns, ignore, missing, bins, given_actions, known, **text)
-        horizon = horizon or len(columns["action"])
+        horizon = None if infinite else horizon or len(columns["action"])
         if isinstance(columns.get("reward", ""), str):
             # A subject with a final outcome has finished, after however few stages.
             early_end = early_end or "terminated"
     else:
         listed = [kind for kind, given in (("states", states), ("actions", actions)) if given is not None]
         table, coding, notes = read_long(source, columns, ignore, missing, bins, listed, known, **text)
-    coding = replace(coding, columns=tuple(columns.items()), ignore=ignore, missing=missing)
-    unused = [column.name for column in table.unused]
+    coding = replace(coding, columns=tuple(named.items()), ignore=ignore, missing=missing)
+    unused, costs = [column.name for column in table.unused], holds_costs(named, table.columns["reward"].name)
     terminated, truncated = read_ends(table)
     if missing is None:
         blank_closing_rows(table)
@@ -114,8 +123,9 @@ def read_steps(
     roles = ("state", "next_state") if "next_state" in table else ("state",)
     (state, *stated), state_labels = read_labels(table, roles, given_states, coding.states)
     next_state = stated[0] if stated else np.full(len(state), UNKNOWN, np.int32)
-    episode, stage, stationary, times = _places(table, state, next_state, terminated | truncated, horizon, known, notes)
-    if times and not coding.wide:
+    ended, longest = terminated | truncated, len(state) + 1 if infinite else horizon
+    episode, stage, stationary, times = _places(table, state, next_state, ended, longest, known, notes)
+    if times and not (coding.wide or infinite):
         coding = replace(coding, step_name=table.columns["step"].name, step_values=times)
     order = order_of(table, episode, stage)
     rows = Ordered(table, order)
@@ -151,19 +161,39 @@ def read_steps(
         fault = f"That is step {horizon + 1} of its episode, and the horizon is {horizon}."
         role = next(role for role in ("step", "episode", "state") if role in table)
         rows.refuse(role, stage == stage[stage >= horizon].min(), fault)
-    if horizon is None:
+    if horizon is None and not infinite:
         notes.append(f"The horizon, {logged}, is the length of the longest episode.")
-    if "terminated" not in table and "done" not in table and (horizon or logged) > 1:
+    if "terminated" not in table and "done" not in table and (infinite or (horizon or logged) > 1):
         whole = "episode" in table or bool(goes_on.any())
-        early = ~goes_on & ~truncated & (stationary | (stage < ((early_end and horizon) or logged) - 1))
+        early = ~goes_on & ~truncated & (infinite | stationary | (stage < ((early_end and horizon) or logged) - 1))
+        if infinite and early_end is None:
+            early &= _at_a_common_end(state, next_state, counts)
         terminated = _inferred_ends(early, ~goes_on, state, next_state, counts, early_end, whole, notes)
     names = table.columns["episode"].texts if "episode" in table else None
     return Steps(
-        *(episode, stage, state, action[order], reward[order], next_state, terminated, truncated, table.rows[order]),
-        *(Labels(state_labels, action_labels), horizon or logged, stationary, names, unused, notes),
+        *(
+            episode,
+            stage,
+            state,
+            action[order],
+            0 - reward[order] if costs else reward[order],
+            next_state,
+            terminated,
+            truncated,
+            table.rows[order],
+        ),
+        *(Labels(state_labels, action_labels), 1 if infinite else horizon or logged, stationary, names, unused, notes),
         counts if "count" in table else None,
         coding,
+        costs,
+        infinite,
     )
+
+
+def _at_a_common_end(state: np.ndarray, next_state: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """An episode may be cut anywhere, so only a state that is often entered and never acted in looks like an end."""
+    entered = np.bincount(next_state + 1, counts)[next_state + 1]
+    return (next_state != UNKNOWN) & (entered >= _ENDS_IN_COMMON) & ~np.isin(next_state, state)
 
 
 def _as_tuples(names: Any) -> Any:

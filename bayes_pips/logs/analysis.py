@@ -32,18 +32,23 @@ class Analysis(Questions):
 
     assumptions = report.ASSUMPTIONS
 
-    def action(self, stage: int, state: Any) -> Hashable:
-        """The label of the recommended action, for a stage counted from 0 and a state's label or measurements."""
+    def action(self, stage: Any = None, state: Any = None) -> Hashable:
+        """The label of the recommended action, for a stage counted from 0 and a state's label or measurements.
+
+        Without a horizon, give the state alone.
+        """
+        if self._log.objective.infinite:
+            stage, state = 0, stage if state is None else state
         labels = self.statistics.problem.labels
-        if whole_number("stage", stage, 0) >= len(self.policy):
-            raise ValueError(f"Stages run from 0 to {len(self.policy) - 1}, so there is no stage {stage}.")
-        return labels.actions[self.policy[stage, state_index(self.statistics, state, stage)]]
+        if whole_number("stage", stage, 0) >= len(self._policy):
+            raise ValueError(f"Stages run from 0 to {len(self._policy) - 1}, so there is no stage {stage}.")
+        return labels.actions[self._policy[stage, state_index(self.statistics, state, stage)]]
 
     def policy_for(self, mdp: MDP) -> np.ndarray:
         """The policy in an MDP's indices, matched by label. A state that the log lacks takes its first action."""
         own = self.statistics.problem.labels
-        if mdp.horizon != len(self.policy):
-            raise ValueError(f"The MDP's horizon is {mdp.horizon}, and the policy's is {len(self.policy)}.")
+        if mdp.horizon != (horizon := None if self._log.objective.infinite else len(self.policy)):
+            raise ValueError(f"The MDP's horizon is {mdp.horizon}, and the policy's is {horizon}.")
         states = match_labels(list(map(str, own.states)), mdp.labels.states)[0]
         actions = match_labels(list(map(str, own.actions)), mdp.labels.actions)[0]
         used = np.flatnonzero(self.statistics.visits.any((0, 2)))
@@ -53,7 +58,7 @@ class Analysis(Questions):
         if strangers:
             raise ValueError(f"The log has the labels {listing(strangers)}, which the MDP lacks.")
         policy = mdp.available.argmax(-1)
-        policy[:, states[states >= 0]] = actions[self.policy[:, states >= 0]]
+        policy[..., states[states >= 0]] = actions[self.policy[..., states >= 0]]
         return policy
 
     def export(self, path: FilePath) -> None:

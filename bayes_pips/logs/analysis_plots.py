@@ -41,7 +41,8 @@ def _values(analysis: Findings, ax: Axes) -> None:
     ax.plot([analysis.behaviour_value, analysis.value], [0, 1], "o", color="black", markerfacecolor="white")
     label_rows(ax, ["logged behaviour", "recommended", "optimal"])
     ax.xaxis.set_major_locator(MaxNLocator(5))
-    ax.set(xlabel="expected return", title="A check failed" if analysis.withheld else "Value: 50% and 90% intervals")
+    total = analysis.statistics.problem.objective.total
+    ax.set(xlabel=f"expected {total}", title="A check failed" if analysis.withheld else "Value: 50% and 90% intervals")
 
 
 def _policy(analysis: Findings, ax: Axes) -> None:
@@ -53,8 +54,10 @@ def _policy(analysis: Findings, ax: Axes) -> None:
     shown = np.sort(present[np.argsort(-reach[present], kind="stable")[:_STATES]])
     kept = np.isin(state, shown) & (table["reach"] > 0)
     table, state = table[kept], state[kept]
-    stage, row = table["stage"].to_numpy(), np.searchsorted(shown, state)
-    actions, which, counts = np.unique(analysis.policy[stage, state], return_inverse=True, return_counts=True)
+    stage, row = table["stage"].to_numpy() if "stage" in table else 0 * state, np.searchsorted(shown, state)
+    actions, which, counts = np.unique(
+        problem.policy(analysis.policy)[stage, state], return_inverse=True, return_counts=True
+    )
     named = np.sort(np.argsort(-counts, kind="stable")[:_ACTIONS])
     colours = np.tile([0.3, 0.3, 0.3, 1.0], (len(actions), 1))
     colours[named] = colormaps["tab10"]([0, 1, 2, 3, 4, 5, 6, 8, 9][: len(named)])
@@ -81,6 +84,8 @@ def _policy(analysis: Findings, ax: Axes) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     states = f"state ({len(shown)} of {len(present):,})" if len(shown) < len(present) else "state"
     ax.set(xlabel="stage", ylabel=states, title="Policy: paler where less sure")
+    if problem.objective.infinite:
+        ax.set(xlabel="", xticks=[])
 
 
 def _next_episodes(analysis: Findings, ax: Axes) -> None:

@@ -23,17 +23,27 @@ class Quantity:
 
     It lies within `limits`. If it concerns a policy that was chosen on the log, it was scored on held-out episodes,
     and `modelled` is its value in the mean MDP. If it is `withheld`, a check of the model has failed.
+    The fields are in rewards. `draws`, `value` and `interval` are in the user's `sign`.
     """
 
-    draws: np.ndarray
+    returns: np.ndarray
     one_step: Mean
     limits: tuple[float, float]
     tolerance: float
     modelled: float | None
     withheld: bool
+    sign: int
+
+    @property
+    def draws(self) -> np.ndarray:
+        return self.sign * self.returns
 
     @property
     def value(self) -> float:
+        return self.sign * self.estimate + 0.0
+
+    @property
+    def estimate(self) -> float:
         """The one-step estimate. A chosen policy's modelled value runs high, and its held-out forerunners' low."""
         value = np.clip(self.one_step.value, *self.limits)
         if self.modelled is not None:
@@ -41,15 +51,19 @@ class Quantity:
         return float(value)
 
     def interval(self, level: float = 0.9) -> tuple[float, float]:
+        low, high = sorted(self.sign * end + 0.0 for end in self.return_interval(level))
+        return low, high
+
+    def return_interval(self, level: float) -> tuple[float, float]:
         """One that holds both the posterior's and the one-step estimate's. If withheld, all that is possible."""
-        ends = np.clip([*quantiles(self.draws, level), *self.one_step.interval(level)], *self.limits)
+        ends = np.clip([*quantiles(self.returns, level), *self.one_step.interval(level)], *self.limits)
         low, high = np.clip([ends.min() - self.tolerance, ends.max() + self.tolerance], *self.limits)
         return self.limits if self.withheld else (float(low), float(high))
 
     @property
     def chance_positive(self) -> float:
         """The smaller of the posterior's chance and the one-step estimate's. NaN if withheld."""
-        chances = float((self.draws > self.tolerance).mean()), self.one_step.chance_above(self.tolerance)
+        chances = float((self.returns > self.tolerance).mean()), self.one_step.chance_above(self.tolerance)
         return math.nan if self.withheld else min(chances)
 
     def __repr__(self) -> str:
@@ -62,7 +76,7 @@ class Quantity:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PolicyValue(Quantity):
-    """A policy's `value` and `interval(level)`, with its `lead` over the logged behaviour."""
+    """A policy's `value` and `interval(level)`, with its `lead` over the logged behaviour, or its saving."""
 
     lead: Quantity
 

@@ -35,8 +35,8 @@ def policy_table(
 def doubt_table(
     experience: Experience, policy: np.ndarray, reach: np.ndarray, contest: Contest, tolerance: float
 ) -> pd.DataFrame:
-    """The decisions by their part of the expected loss, which is the sum of reach × regret."""
-    loss = reach * contest.regret * experience.decisions
+    """The decisions by their part of the expected loss, which is the discounted sum of reach × regret."""
+    loss = reach * experience.problem.objective.weights(len(reach))[..., 0] * contest.regret * experience.decisions
     stage, state = where = _largest_first(loss, loss > max(_NEGLIGIBLE * loss.sum(), tolerance))
     rival = contest.excess[where].argmax(-1)
     return experience.frame(
@@ -49,9 +49,9 @@ def doubt_table(
 
 
 def prior_alone_table(table: pd.DataFrame) -> pd.DataFrame:
-    rows = table[(table["basis"] == PRIOR_ALONE) & (table["reach"] > 0)][
+    rows = table[(table["basis"] == PRIOR_ALONE) & (table["reach"] > 0)].filter(
         ["stage", "state", "action", "reach", "chance_best"]
-    ]
+    )
     return rows.sort_values("reach", ascending=False, kind="stable", ignore_index=True)
 
 

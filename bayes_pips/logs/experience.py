@@ -73,10 +73,11 @@ class Experience(NamedTuple):
         return shares(self.behaviour + _FROM_OTHER_STAGES * overall)
 
     def frame(self, cells: tuple[np.ndarray, ...], **columns: object) -> pd.DataFrame:
-        """A table of these (stage, state, action), with their visits and the other columns."""
+        """A table of these ([stage,] state, action), with their visits and the other columns."""
         stage, state, action = cells
         named = {"stage": stage, "state": self.named("states", state), "action": self.named("actions", action)}
-        return TextFrame({**named, "visits": np.round(self.visits[cells]).astype(int), **columns})
+        table = TextFrame({**named, "visits": np.round(self.visits[cells]).astype(int), **columns})
+        return table.drop(columns="stage") if self.problem.objective.infinite else table
 
     def named(self, kind: str, indices: np.ndarray) -> np.ndarray:
         labels = getattr(self.problem.labels, kind)

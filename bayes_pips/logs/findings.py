@@ -28,7 +28,7 @@ class Findings:
     """The numbers and tables of an `Analysis`.
 
     Attributes:
-        policy: The recommended action indices, `(stage, state)`. `table` has them in the log's labels.
+        policy: The recommended action indices, `([stage,] state)`. `table` has them in the log's labels.
         values: Posterior draws of the `optimal` value, the optimum among `tried` actions, and the values of the
             `recommended` policy and of the logged `behaviour`.
         recommended, behaviour: Those two policies' values, with their intervals.
@@ -36,75 +36,82 @@ class Findings:
         doubts: The decisions in doubt, by their part of the expected loss.
         prior_alone: The decisions for which the log has no action at all.
         model: What was found. `notes` are cautions about this log.
+
+    For a log of costs, values are costs, and a lead is a saving.
     """
 
     def __init__(
         self, log: FittedLog, epsilon: float | None, delta: float, draws: int | None, enforce_checks: bool
     ) -> None:
         self._log, self._forecaster, self.delta = log, Forecaster(log), delta
-        self.statistics, self.policy, self.tolerance = log.statistics, log.recommendation.policy.copy(), log.tolerance
+        self.statistics, self._policy, self.tolerance = log.statistics, log.recommendation.policy.copy(), log.tolerance
         self.shared_stages, self.model, self.notes = log.posterior.shared_stages, log.posterior.description, notes(log)
-        visits = log.followed(weights := log.weights(self.policy)).visits
-        reach, draws = visits.sum(-1), draws or int(np.clip(log.affordable(4), *_DRAWS))
-        self.values, self._margins, contest = draw_values(log, reach, epsilon == 0, draws)
-        self.epsilon = self._default_epsilon(visits) if epsilon is None else epsilon
+        self.policy, self._sign = log.objective.shown(self._policy), log.objective.signed(1)
+        followed = log.followed(weights := log.weights(self._policy))
+        reach, draws = followed.visits.sum(-1), draws or int(np.clip(log.affordable(4), *_DRAWS))
+        self._returns, self._margins, contest = draw_values(log, reach, epsilon == 0, draws)
+        self.values = log.objective.signed(self._returns)
+        self.epsilon = self._default_epsilon(followed.weights) if epsilon is None else epsilon
         self._behaviour = shares(log.experience.behaviour)
         self.checks = self._checks()
         self.withheld = enforce_checks and any(check.passed is False for check in self.checks)
         self.behaviour = self._behaviour_value()
         earlier = (log.weights(log.recommended(estimate).policy) for estimate in log.earlier)
         self._held_out = log.held_out.score(log.earlier, earlier)
-        self.recommended = self._chosen_value(self.values["recommended"].to_numpy(), weights, self._held_out)
-        self.table = decisions.policy_table(log.experience, self.policy, reach, contest, self.withheld)
-        doubts = decisions.doubt_table(log.experience, self.policy, reach, contest, self.tolerance)
+        self.recommended = self._chosen_value(self._returns["recommended"].to_numpy(), weights, self._held_out)
+        self.table = decisions.policy_table(log.experience, self._policy, reach, contest, self.withheld)
+        doubts = decisions.doubt_table(log.experience, self._policy, reach, contest, self.tolerance)
         self.doubts = doubts[:0] if self.withheld else doubts
         self.prior_alone = decisions.prior_alone_table(self.table)
 
     def _default_epsilon(self, visits: np.ndarray) -> float:
         """A twentieth of the rewards that the policy collects, or of the best policy's lead over the worst if less."""
         collected = float((visits * np.abs(self._log.estimate.parameters.rewards)).sum())
-        lead, scale = self.values["tried"].median() - self._log.worst_value(), np.ptp(self._log.bounds.single)
+        lead, scale = self._returns["tried"].median() - self._log.worst_value(), np.ptp(self._log.bounds.single)
         wanted = min((size for size in (collected, lead) if size > 20 * self.tolerance), default=scale) / 20
         power = 10.0 ** math.floor(math.log10(wanted))
         return float(f"{min((1, 2, 5, 10), key=lambda digit: abs(math.log(digit * power / wanted))) * power:.1g}")
 
     @cached_property
     def _observed(self) -> Mean | None:
-        shown = not self.statistics.stationary or len(self.policy) == 1
-        return observed_return(self._log.episodes) if shown and np.bincount(self._log.episodes.stage).all() else None
+        steps, problem = self._log.episodes, self.statistics.problem
+        shown = not problem.objective.infinite and (not self.statistics.stationary or problem.horizon == 1)
+        return observed_return(steps, problem) if shown and np.bincount(steps.stage).all() else None
 
     def _checks(self) -> list[Check]:
         log, stages = self._log, self._log.episodes.stage.max() + 1
         followed = log.followed(self._behaviour, shares(log.experience.steps[0].sum(-1)))
         modelled = followed.collected(0) - followed.collected(stages)
-        spread = np.ptp(quantiles(self.values["behaviour"].to_numpy(), 0.98)) / 4.65 + 1e3 * self.tolerance
-        markov = markov_check(log.episodes, len(self.policy), not log.posterior.stages_differ)
-        return [return_check(self._observed, modelled, spread), markov]
+        spread = np.ptp(quantiles(self._returns["behaviour"].to_numpy(), 0.98)) / 4.65 + 1e3 * self.tolerance
+        markov = markov_check(log.episodes, self.statistics.problem, not log.posterior.stages_differ)
+        return [return_check(self._observed, modelled, spread, log.objective), markov]
 
     def _behaviour_value(self) -> Quantity:
         """Where the log's own mean return is the behaviour's value, that needs no model."""
-        log, draws, observed = self._log, self.values["behaviour"].to_numpy(), self._observed
+        log, draws, observed = self._log, self._returns["behaviour"].to_numpy(), self._observed
         last = log.episodes.stage == log.episodes.stage.max()
-        whole = log.episodes.stage.max() == len(self.policy) - 1 or log.episodes.terminated[last].all()
+        whole = log.episodes.stage.max() == len(self._policy) - 1 or log.episodes.terminated[last].all()
         if observed is None or log.starts is None or not whole:
             return self._quantity(draws, log.in_sample.mean(self._fixed_score(self._behaviour)))
         if self.withheld:
-            return Quantity(np.full(len(draws), observed.value), observed, log.limits, self.tolerance, None, False)
+            return Quantity(
+                np.full(len(draws), observed.value), observed, log.limits, self.tolerance, None, False, self._sign
+            )
         return self._quantity(draws, observed)
 
     def _quantity(self, draws: np.ndarray, one_step: Mean, modelled: float | None = None) -> Quantity:
-        return Quantity(draws, one_step, self._limits(draws), self.tolerance, modelled, self.withheld)
+        return Quantity(draws, one_step, self._limits(draws), self.tolerance, modelled, self.withheld, self._sign)
 
     def _limits(self, draws: np.ndarray) -> tuple[float, float]:
         """The user's own prior may know of rewards that the log does not."""
-        ends = [*self._log.limits, draws.min(), self.values["optimal"].max()]
+        ends = [*self._log.limits, draws.min(), self._returns["optimal"].max()]
         return float(min(ends)), float(max(ends))
 
     def _difference(self, first: Quantity, second: Quantity, one_step: Mean) -> Quantity:
-        width, draws = float(np.ptp([*first.limits, *second.limits])), first.draws - second.draws
-        other = second.value if second.modelled is None else second.modelled
+        width, draws = float(np.ptp([*first.limits, *second.limits])), first.returns - second.returns
+        other = second.estimate if second.modelled is None else second.modelled
         modelled = None if first.modelled is None else first.modelled - other
-        return Quantity(draws, one_step, (-width, width), self.tolerance, modelled, self.withheld)
+        return Quantity(draws, one_step, (-width, width), self.tolerance, modelled, self.withheld, 1)
 
     def _fixed_score(self, weights: np.ndarray) -> Score:
         return self._log.in_sample.score([self._log.estimate], [weights])
@@ -115,7 +122,7 @@ class Findings:
 
     def _chosen_value(self, draws: np.ndarray, weights: np.ndarray, held_out: Score) -> PolicyValue:
         means = map(self._log.held_out.mean, (held_out, held_out.less(self._held_out_behaviour)))
-        return self._policy_value(draws, means, self._log.followed(weights).collected(0))
+        return self._policy_value(draws, means, self._log.followed(weights).value)
 
     def _policy_value(self, draws: np.ndarray, means: Iterable[Mean], modelled: float | None = None) -> PolicyValue:
         own, lead = means
@@ -133,8 +140,8 @@ class Findings:
 
     @property
     def optimism(self) -> float:
-        """How far the recommendation's mean value in the posterior lies above its held-out estimate."""
-        return float(self.recommended.draws.mean()) - self.recommended.one_step.value
+        """How far the recommendation's mean value in the posterior is better than its held-out estimate."""
+        return float(self.recommended.returns.mean()) - self.recommended.one_step.value
 
     @property
     def beats_behaviour(self) -> float:
@@ -155,9 +162,10 @@ class Findings:
         V* is the recommendation's value plus its loss. A maximum over noisy values runs high, so the posterior of V*
         gives no safe lower end, and the loss is taken as 0 there.
         """
-        (low, high), optimal = self.policy_value_interval(level), self.values["optimal"].to_numpy()
-        high += float(np.median(optimal - self.recommended.draws))
-        return low, min(max(high, quantiles(optimal, level)[1] + self.tolerance), self.recommended.limits[1])
+        (low, high), optimal = self.recommended.return_interval(level), self._returns["optimal"].to_numpy()
+        high += float(np.median(optimal - self.recommended.returns))
+        high = min(max(high, quantiles(optimal, level)[1] + self.tolerance), self.recommended.limits[1])
+        return self._log.objective.signed_range((low, high))
 
     @property
     def error_probability(self) -> float:
@@ -172,8 +180,8 @@ class Findings:
     @property
     @in_float64
     def exploration(self) -> np.ndarray:
-        """Action probabilities for the next episodes, `(stage, state, action)`."""
-        return self._forecaster.plan.weights
+        """Action probabilities for the next episodes, `([stage,] state, action)`."""
+        return self._log.objective.shown(self._forecaster.plan.weights)
 
     @cached_property
     @in_float64

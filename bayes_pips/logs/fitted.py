@@ -12,18 +12,21 @@ from bayes_pips.inference.pooled.dependence import groups
 from bayes_pips.inference.pooled.model import LogModel
 from bayes_pips.inference.pooled.posterior import PooledPosterior
 from bayes_pips.inference.pooled.rewards import Bounds
-from bayes_pips.inference.pooled.steps import dealt, steps_of
+from bayes_pips.inference.pooled.steps import dealt, in_pieces, steps_of
 from bayes_pips.inference.priors import Prior
 from bayes_pips.logs.experience import Experience
 from bayes_pips.logs.given_prior import GivenPrior
 from bayes_pips.logs.one_step import Followed, Scorer, follow
 from bayes_pips.logs.recommendation import Recommendation, recommend
+from bayes_pips.mdp.discounted import PASSES_WITHOUT_HORIZON
 from bayes_pips.mdp.planning import Parameters, Structure, choices, plan
 from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.precision import compiled
 
 # The first block only trains. Each later one scores the policy that those before it recommend.
 _BLOCKS = np.array([2, 1, 1, 1, 1, 1, 1, 1, 1]) / 10
+# Without a horizon a log may be one long episode, and the blocks need this many parts of it to draw from.
+_PIECES = 500
 # Values that differ by less than this share of the rewards' range are equal up to rounding.
 _ROUNDING = 1e-6
 # By default, a calculation gets about this many operations. Drawing an entry costs as much as planning over so many.
@@ -44,7 +47,9 @@ class FittedLog:
     ) -> None:
         self.statistics, self.seed, generator = statistics, seed, np.random.default_rng([seed, 0])
         self.episodes = steps_of(statistics, reward_std)
-        steps, block = dealt(self.episodes, _BLOCKS, generator)
+        self.objective = statistics.problem.objective
+        units = in_pieces(self.episodes, _PIECES) if self.objective.infinite else self.episodes
+        steps, block = dealt(units, _BLOCKS, generator)
         self._steps, self._block = steps, np.unique(block, return_inverse=True)[1]
         self.bounds = Bounds.of(statistics, steps, groups(steps.state, steps.action), reward_std)
         self.tolerance = _ROUNDING * float(np.ptp(steps.reward) or np.ptp(self.bounds.single))
@@ -67,6 +72,7 @@ class FittedLog:
     def starts(self) -> np.ndarray | None:
         """The counts of first states, if the start was estimated from them."""
         statistics, counts = self.statistics, self.experience.steps[0].sum(-1)
+        counts = counts * (not self.objective.infinite)
         estimated = counts if np.allclose(counts, counts.sum() * statistics.problem.initial) and counts.any() else None
         return getattr(statistics, "starts", estimated)
 
@@ -109,12 +115,17 @@ class FittedLog:
     def limits(self) -> tuple[float, float]:
         """Bounds on any policy's value."""
         untried = (self.allowed & ~self.experience.steps.any(0) & self.experience.decisions[..., None]).any()
-        (low, high), horizon = self.bounds.untried if untried else self.bounds.means, len(self.allowed)
-        return min(low, horizon * low), max(high, horizon * high)
+        (low, high), weight = (
+            self.bounds.untried if untried else self.bounds.means,
+            self.statistics.problem.total_weight,
+        )
+        last = np.append(0, self.objective.terminal_values if self.objective.terminal_values is not None else 0)
+        return min(low, weight * low) + last.min(), max(high, weight * high) + last.max()
 
     def affordable(self, plans: int) -> float:
         """How many draws to make by default, if each is planned in so many times."""
-        return _EFFORT / (_DRAWING * self.posterior.size + plans * len(self.allowed) * self.posterior.stage_size)
+        passes = PASSES_WITHOUT_HORIZON if self.objective.infinite else len(self.allowed)
+        return _EFFORT / (_DRAWING * self.posterior.size + plans * passes * self.posterior.stage_size)
 
     def batches(self, draws: int) -> Iterator[tuple[Parameters, np.ndarray, np.ndarray]]:
         """The same draws each time, with their start distributions and a mask of those within the number asked for."""
@@ -131,7 +142,8 @@ class FittedLog:
 
 @compiled()
 def _worst_value(structure: Structure, parameters: Parameters, allowed: jax.Array) -> jax.Array:
-    opposite = structure._replace(payoffs=None if structure.payoffs is None else -structure.payoffs)
+    payoffs, terminal = jax.tree.map(lambda paid: -paid, (structure.payoffs, structure.terminal_values))
+    opposite = structure._replace(payoffs=payoffs, terminal_values=terminal)
     return -structure.initial @ plan(opposite, parameters._replace(rewards=-parameters.rewards), allowed).v[0]
 
 

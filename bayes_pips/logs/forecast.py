@@ -18,10 +18,8 @@ from bayes_pips.logs.recommendation import Recommendation
 from bayes_pips.mdp.planning import (
     Parameters,
     Structure,
-    at_stage,
-    backward,
+    action_values,
     choices,
-    expect,
     greedy,
     occupancy,
     plan,
@@ -120,12 +118,9 @@ def _against_rivals(
     """
 
     def one(parameters: Parameters, initial: Array) -> tuple[Array, Array, Array]:
-        def backup(stage: Array, later: Array) -> tuple[Array, Array]:
-            q = at_stage(parameters.rewards, stage) + expect(structure, parameters.transitions, stage, later)
-            return q, at_stage(recommendation.values, stage)
-
         drawn, own = structure._replace(initial=initial), choices(structure, recommendation.policy)
-        (q, v), deviations = plan(drawn, parameters), backward(structure, backup).q - recommendation.q.mean
+        q, v = plan(drawn, parameters)
+        deviations = action_values(structure, parameters, recommendation.values) - recommendation.q.mean
         sides = jnp.stack([choices(drawn, greedy(q + tolerance * own, drawn.available)), own])
         rival, visits = jax.vmap(lambda side: occupancy(drawn, parameters.transitions, side, start_sources(drawn)))(
             sides

@@ -19,7 +19,15 @@ from bayes_pips.inference.estimate import Estimate
 from bayes_pips.inference.pooled.dependence import groups
 from bayes_pips.inference.pooled.steps import select
 from bayes_pips.mdp.logged import LoggedSteps
-from bayes_pips.mdp.planning import Structure, backward, evaluate_weights, expect, occupancy, start_sources
+from bayes_pips.mdp.planning import (
+    Parameters,
+    Structure,
+    action_values,
+    evaluate_weights,
+    later_values,
+    occupancy,
+    start_sources,
+)
 from bayes_pips.precision import compiled
 
 
@@ -51,16 +59,22 @@ class Score(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """A policy in an MDP: its occupancy, its Q, the mean next value of a step that goes on, and V to past the end."""
+    """A policy in an MDP: its visits, their discounted `weights`, its Q and V, and what follows a step that goes on.
+
+    That is discounted too: `later` for each next state, and `ahead` on average.
+    """
 
     visits: np.ndarray
+    weights: np.ndarray
     q: np.ndarray
-    ahead: np.ndarray
     v: np.ndarray
+    later: np.ndarray
+    ahead: np.ndarray
+    value: float
 
     def collected(self, stage: int) -> float:
-        """The mean return from this stage on."""
-        return float((self.visits * self.q)[stage : stage + 1].sum())
+        """The part of the mean return from this stage of a finite horizon on."""
+        return float((self.weights * self.q)[stage : stage + 1].sum())
 
 
 class Scorer:
@@ -93,13 +107,13 @@ class Scorer:
         return Score(values, np.bincount(self._episode, errors / self._visits))
 
     def _errors(self, steps: LoggedSteps, followed: Followed) -> np.ndarray:
-        visits, q, ahead, v = followed
+        _, visits, q, _, onward, ahead, _ = followed
         kind = groups(*steps[2 - self._stages_differ : 4], steps.next_state + 1, steps.terminated)
         kinds = select(steps, np.unique(kind, return_index=True)[1])
         weight, excess = np.zeros((2, len(kinds.stage)))
         for stage in [kinds.stage] if self._stages_differ else range(len(visits)):
             cell = stage, kinds.state, kinds.action
-            later = np.where(kinds.next_state < 0, ahead[cell], v[stage + 1, kinds.next_state]) * ~kinds.terminated
+            later = np.where(kinds.next_state < 0, ahead[cell], onward[stage, kinds.next_state]) * ~kinds.terminated
             weight += visits[cell]
             excess += visits[cell] * (later - q[cell])
         return weight[kind] * steps.reward + excess[kind]
@@ -126,13 +140,15 @@ def total(terms: np.ndarray, counts: np.ndarray) -> Mean:
 
 
 def follow(structure: Structure, estimate: Estimate, weights: np.ndarray) -> Followed:
-    return Followed(*map(np.asarray, _follow(structure, estimate, weights)))
+    *tables, value = map(np.asarray, _follow(structure, estimate, weights))
+    return Followed._make([*tables, float(value)])
 
 
 @compiled()
 def _follow(structure: Structure, estimate: Estimate, weights: Array) -> tuple[Array, ...]:
-    parameters, unpaid = estimate.parameters, structure._replace(payoffs=None)
+    parameters, discount = estimate.parameters, 1.0 if structure.discount is None else structure.discount
     q, v = evaluate_weights(structure, parameters, weights)
-    ahead = backward(structure, lambda stage, later: (expect(unpaid, estimate.moves, stage, later), v[stage])).q
-    visits = occupancy(structure, parameters.transitions, weights, start_sources(structure))
-    return visits, q, jnp.broadcast_to(ahead, q.shape), jnp.pad(v, ((0, 1), (0, 0)))
+    ahead = action_values(structure._replace(payoffs=None), Parameters(estimate.moves, jnp.zeros((1, 1, 1))), v)
+    visits = occupancy(structure.of_visits, parameters.transitions, weights, start_sources(structure)).clip(0)
+    discounted, later = visits * discount ** jnp.arange(len(q))[:, None, None], discount * later_values(structure, v)
+    return visits, discounted, q, v, later, jnp.broadcast_to(ahead, q.shape), structure.initial @ v[0]

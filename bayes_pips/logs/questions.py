@@ -81,7 +81,7 @@ class Questions(Findings):
         if not isinstance(policies, Mapping) or not policies:
             raise ValueError("compare takes a mapping from names to policies, such as {'always treat': 'treat'}.")
         values, leads = self._evaluated(list(policies.values()), otherwise)
-        draws, rows = np.array([value.draws for value in values]), []
+        draws, rows = np.array([value.returns for value in values]), []
         best = draws >= draws.max(0) - self.tolerance
         for value, one_step, chance in zip(values, leads, (best / best.sum(0)).mean(1), strict=True):
             lead = self._difference(value, values[0], one_step)
@@ -96,7 +96,7 @@ class Questions(Findings):
         log, tables = self._log, np.array([self._weights(policy, otherwise) for policy in policies])
         draws = policy_draws(log, tables, len(self.values))
         # The recommendation, read back from its export, was still chosen on this log.
-        chosen = np.isclose(draws, self.recommended.draws, 0, self.tolerance).all(1) | (otherwise == "recommended")
+        chosen = np.isclose(draws, self.recommended.returns, 0, self.tolerance).all(1) | (otherwise == "recommended")
         scorer = log.held_out if chosen.any() else log.in_sample
         scores = list(map(self._held_out_score, tables, chosen) if chosen.any() else map(self._fixed_score, tables))
         values = [
@@ -112,7 +112,7 @@ class Questions(Findings):
     def _held_out_score(self, weights: np.ndarray, chosen: bool) -> Score:
         """A chosen policy's forerunners follow the recommendation's, wherever it follows the recommendation."""
         log = self._log
-        same = chosen & (weights == log.weights(self.policy)).all(-1, keepdims=True)
+        same = chosen & (weights == log.weights(self._policy)).all(-1, keepdims=True)
         earlier = (np.where(same, log.weights(log.recommended(estimate).policy), weights) for estimate in log.earlier)
         return log.held_out.score(log.earlier, earlier)
 
@@ -122,13 +122,14 @@ class Questions(Findings):
         log, given = self._log, read_policy(policy, self.statistics)
         silent: Any = ~given.any(-1)
         weights = np.where(
-            silent[..., None], log.weights(self.policy) if otherwise == "recommended" else self._behaviour, given
+            silent[..., None], log.weights(self._policy) if otherwise == "recommended" else self._behaviour, given
         )
         met = silent & log.experience.steps.any(-1) & log.followed(weights).visits.any(-1)
         if otherwise is None and met.any():
             states = listing([self.statistics.problem.labels.states[at] for at in np.flatnonzero(met.any(0))], 5)
+            first = f", first at stage {met.any(1).argmax()}" * (not log.objective.infinite)
             raise ValueError(
-                f"The policy gives no action in the states {states}, first at stage {met.any(1).argmax()}. "
+                f"The policy gives no action in the states {states}{first}. "
                 "Add them, or pass otherwise='behaviour' or 'recommended'."
             )
         return weights
@@ -148,10 +149,12 @@ class Questions(Findings):
     def forecast(self, episodes: int) -> Forecast:
         """What so many more episodes of `exploration` would buy."""
         episodes, log = whole_number("episodes", episodes), self._log
-        table = decisions.probability_table(log.experience, self.exploration, log.followed(self.exploration).visits)
+        weights = self._forecaster.plan.weights
+        table = decisions.probability_table(log.experience, weights, log.followed(weights).visits)
         table = spelled_out(table, self.statistics)
         if self.withheld:
             return Forecast(episodes, math.nan, math.nan, math.nan, table)
         losses, gains = self._forecaster.after(episodes)
         errors = losses > self.epsilon + self.tolerance
-        return Forecast(episodes, float(errors.mean()), max(float(gains.mean()), 0.0), float(losses.mean()), table)
+        gain, loss = (mean * (mean > self.tolerance) + 0.0 for mean in (float(gains.mean()), float(losses.mean())))
+        return Forecast(episodes, float(errors.mean()), gain, loss, table)

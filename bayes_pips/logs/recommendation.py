@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from bayes_pips.inference.estimate import Estimate, Moments
-from bayes_pips.mdp.planning import Structure, at_stage, backward, greedy
+from bayes_pips.mdp.planning import Structure, at_stage, greedy
 from bayes_pips.precision import compiled
 
 # An action's lead over the behaviour is counted less this many standard deviations: its 10% quantile.
@@ -50,5 +50,8 @@ def recommend(
         value = jnp.take_along_axis(q.mean, action[:, None], -1)[:, 0]
         return (action, q, penalties), jnp.where(allowed.any(-1), value, 0)
 
-    (policy, q, penalties), values = backward(structure, backup)
+    def taken(output: tuple[Array, Moments, Array], _: Array) -> tuple[Any, Array]:
+        return estimate.parameters.transitions, (output[0][:, None] == jnp.arange(tried.shape[-1])) & tried[0]
+
+    (policy, q, penalties), values = structure.criterion.recurse(structure, backup, taken)
     return Recommendation(policy, values, q, penalties)

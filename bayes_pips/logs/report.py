@@ -45,15 +45,15 @@ def sections(analysis: Findings, answers: Answers = NO_ANSWERS) -> list[Section]
     size = f"{statistics.visits.sum():,.0f} steps" + (f" in {episodes:,} episodes" if episodes else "")
     failed = [check.statement for check in analysis.checks if check.passed is False]
     consequence = WITHHELD if analysis.withheld else "The figures below ignore this, and may be wrong."
+    objective = problem.objective
+    task, title = objective.in_words(problem.horizon), f"Expected {objective.total}" if objective.costs else "Value"
     alone, doubts = analysis.prior_alone, analysis.doubts
     return [
         *[Section("A check failed", [*failed, consequence])] * bool(failed),
-        Section(
-            "Log", [f"{size}: {problem.states:,} states, {problem.actions:,} actions, horizon {problem.horizon:,}."]
-        ),
+        Section("Log", [f"{size}: {problem.states:,} states, {problem.actions:,} actions, {task}."]),
         _policy(analysis),
         _departures(analysis),
-        Section("Value", [] if analysis.withheld else _chances(analysis), _value_table(analysis)),
+        Section(title, [] if analysis.withheld else _chances(analysis), _value_table(analysis)),
         *([] if answers.comparison is None else [_comparison(analysis, answers.comparison)]),
         *([] if answers.rule is None else [_one_rule(answers.rule)]),
         *([] if answers.forecast is None else [_forecast(answers.forecast)]),
@@ -78,7 +78,9 @@ def _departures(analysis: Findings) -> Section:
     columns = ["stage", "state", "action", "usual_action", "logged_share", "visits", "reach"]
     sentences = [f"An episode meets {table['reach'].sum():.2g} such decisions on average."] * bool(len(table))
     title = "Where it leaves the log's usual action"
-    return Section(title, sentences + _shown(table, _ROWS, "decisions, those it meets most"), shown[columns][:_ROWS])
+    return Section(
+        title, sentences + _shown(table, _ROWS, "decisions, those it meets most"), shown.filter(columns)[:_ROWS]
+    )
 
 
 def _chances(analysis: Findings) -> list[str]:
@@ -121,7 +123,7 @@ def _one_rule(rule: OneRule) -> Section:
 
 def _forecast(forecast: Forecast) -> Section:
     table = forecast.table.sort_values("reach", ascending=False, kind="stable")
-    shown = table[["stage", "state", "action", "probability"]][:_POLICY_ROWS]
+    shown = table.filter(["stage", "state", "action", "probability"])[:_POLICY_ROWS]
     return Section(
         "More episodes",
         [repr(forecast), *_shown(forecast.table, _POLICY_ROWS, "action probabilities, where episodes go most")],
@@ -171,6 +173,13 @@ def _value_table(analysis: Findings) -> pd.DataFrame:
 
 def _policy(analysis: Findings) -> Section:
     """A row for each of the states that the policy visits most, with its actions by runs of stages."""
+    if "stage" not in analysis.table:
+        table = analysis.table.rename(columns={"reach": "visits_per_episode"})
+        shown = table.nlargest(_POLICY_ROWS, "visits_per_episode").sort_index()
+        columns = ["state", "action", "basis", "visits_per_episode", *["chance_best"] * (not analysis.withheld)]
+        return Section(
+            "Recommended policy", _shown(table, _POLICY_ROWS, "states, those it visits most"), shown[columns]
+        )
     groups, rows = analysis.table.groupby("state", sort=False), []
     visits = groups["reach"].sum().to_numpy()
     for group in np.argsort(-visits, kind="stable")[:_POLICY_ROWS]:

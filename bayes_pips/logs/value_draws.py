@@ -31,7 +31,8 @@ def draw_values(log: FittedLog, reach: np.ndarray, exact: bool, draws: int) -> t
     With ε > 0 the margin is the loss, from which ε is yet to be taken.
     """
     experience, structure = log.experience, log.structure._replace(available=log.allowed)
-    visited = experience.visits.any(-1) | (np.arange(len(reach)) == 0)[:, None]
+    visited: Any = experience.visits.any(-1)
+    visited[0] |= experience.problem.initial > 0
     event = Event(structure, log.recommendation.policy, (reach > 0) & visited, log.tolerance, exact)  # type: ignore[arg-type]
     generator, columns, contest = np.random.default_rng([log.seed, 2]), [], Contest(0, 0, 0, 0)
     # The behaviour is known only through its counts. One that ignores the stage has a single set of them.

@@ -98,8 +98,8 @@ class _Dynamics:
 def solve_average_reward(mdp: MDP) -> AverageRewardSolution:
     """The greatest long-run reward per step of a stationary MDP, with a bias and a policy that attains it.
 
-    A horizon is ignored, and an episode that ends restarts. The MDP may be periodic. It need not be communicating,
-    but the best gain must be the same from every state.
+    A horizon and a discount are ignored, and an episode that ends restarts. The MDP may be periodic. It need not be
+    communicating, but the best gain must be the same from every state. In an MDP of costs, gain and bias are costs.
     """
     task = continuing_form(mdp)
     dynamics = _Dynamics(task)
@@ -124,8 +124,8 @@ def solve_average_reward(mdp: MDP) -> AverageRewardSolution:
         return table
 
     return AverageRewardSolution(
-        float(centre + np.median(best)),
-        by_state(bias, np.nan),
+        mdp.objective.signed(float(centre + np.median(best))),
+        by_state(mdp.objective.signed(bias), np.nan),
         by_state(policy, 0),
         by_state(best[:, None] - gains, np.inf),
     )

@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order
 
 from bayes_pips.mdp.mdp import MDP
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.sparse import broadcast_table
 
 
@@ -45,6 +46,7 @@ def continuing_form(mdp: MDP) -> MDP:
         reward_std=mdp.reward_std,
         reward_range=mdp.reward_range,
     )
+    task.objective = Objective(costs=mdp.objective.costs)
     if mdp.transition_rewards is not None:
         task.transition_rewards = np.asarray(mdp.transition_rewards)[:1]
     # To an agent, a move into a state that is left out is a restart, so no plan can rest on that state.

@@ -1,4 +1,4 @@
-"""Passes that follow one deterministic policy, and so read only the rows that it takes."""
+"""Values and gradients of one deterministic policy. Over a finite horizon they read only the rows that it takes."""
 
 from typing import Any, NamedTuple
 
@@ -15,9 +15,12 @@ from bayes_pips.mdp.planning import (
     at_stage,
     backward,
     choices,
+    evaluate_weights,
     expect,
+    later_values,
+    occupancy,
     outcome_values,
-    plan,
+    row_gradient,
 )
 
 Policy = Int[Array, "stage state"]
@@ -55,8 +58,8 @@ class _Stage(NamedTuple):
 
 def follow(structure: Structure, parameters: Parameters, policy: Policy) -> ByState:
     """The policy's values. A state without an action is worth 0."""
-    if isinstance(parameters.transitions, NestedRows):
-        return plan(structure, parameters, choices(structure, policy)).v
+    if isinstance(parameters.transitions, NestedRows) or structure.criterion.infinite:
+        return evaluate_weights(structure, parameters, choices(structure, policy)).v
     acting = structure.available.any(-1)
 
     def backup(stage: Array, next_values: Array) -> tuple[None, Array]:
@@ -81,7 +84,10 @@ def value_gradient(
     For occupancy d, that is d in the rewards and d·V in the rows.
     """
     transitions, (horizon, states, actions) = parameters.transitions, structure.available.shape
-    later, acting = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])]), structure.available.any(-1)
+    if structure.criterion.infinite:
+        visits = occupancy(structure, transitions, choices(structure, policy), sources)
+        return Parameters(onto.transitions + row_gradient(structure, visits, values, 1), onto.rewards + visits)
+    later, acting = later_values(structure, values), structure.available.any(-1)
 
     def step(carry: tuple[Array, Array, Array], stage: Array) -> tuple[Any, None]:
         arrived, rows, rewards = carry

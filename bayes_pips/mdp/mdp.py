@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 
 from bayes_pips.checks import number, whole_number
 from bayes_pips.mdp.arrays import Order, flags, is_sparse, per_transition, transition_array
+from bayes_pips.mdp.objective import Objective, TerminalValues
 from bayes_pips.mdp.outcomes import Listing, Outcomes, group_outcomes
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
-from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, entries, lookup
+from bayes_pips.mdp.sparse import SparseTable, Table, broadcast_table, entries, lookup, negated
 from bayes_pips.memory import require_memory
 
 
@@ -25,9 +26,13 @@ class MDP:
         transitions: Probabilities, `([stage,] state, action, next_state)`, dense or SciPy sparse.
         rewards: `([stage,] state, action)`, or with a `next_state` axis if they come with the transition.
             A reward of −inf makes its action unavailable.
+        costs: In place of `rewards`, to be minimised. `reward_range`, `terminal_values` and all values are then costs.
         reward_std: The standard deviation of the Gaussian noise added to each reward.
         initial: The start state's label, or a distribution over states.
-        horizon: The number of stages. Needed when there is no stage axis.
+        horizon: The number of stages. Without a stage axis, give this or a discount.
+        discount: γ. Without a horizon, the MDP goes on for ever and its policies are `(state,)`. With one, stage h
+            has the weight γ^h.
+        terminal_values: What each state is worth after the last stage, as an array or a mapping from labels.
         terminated: True where the episode ends. Shaped like `rewards`, or `(state,)` for terminal states.
         available: False for the `([stage,] state, action)` that cannot be taken. Their rows are ignored.
         reward_range: Bounds on the mean rewards, for the prior. By default [0, 1], widened to hold them.
@@ -38,11 +43,14 @@ class MDP:
     def __init__(
         self,
         transitions: Any,
-        rewards: Any,
+        rewards: Any = None,
         *,
+        costs: Any = None,
         reward_std: float = 1.0,
         initial: ArrayLike | Hashable = 0,
         horizon: int | None = None,
+        discount: float | None = None,
+        terminal_values: TerminalValues = None,
         terminated: ArrayLike | None = None,
         available: ArrayLike | None = None,
         reward_range: tuple[float, float] | None = None,
@@ -53,14 +61,19 @@ class MDP:
         horizon = _checked_horizon(horizon)
         rows, order = transition_array(transitions, order)
         staged = rows.ndim == 4
-        if staged:
+        if staged and (len(rows) > 1 or discount is None):
             horizon = len(rows) if horizon is None else horizon
         states, actions = rows.shape[-3:-1]
         sizes = (horizon, states, actions)
         labels = Labels.of(states, actions, state_labels, action_labels)
         rows = rows.reshape(-1, states, actions, states)
         _check_stages(len(rows), horizon)
-        payoffs = per_transition("rewards", rewards, sizes, staged=staged, order=order)
+        if (rewards is None) == (costs is None):
+            raise ValueError("Give either rewards, to maximise, or costs, to minimise.")
+        objective = Objective.of(horizon, labels.states, discount, terminal_values, costs is not None)
+        given = costs if objective.costs else rewards
+        payoffs = per_transition(f"{objective.noun}s", given, sizes, staged=staged, order=order)
+        payoffs = negated(payoffs) if objective.costs else payoffs
         ends: Any = np.zeros(states) if terminated is None else terminated
         terminal = not is_sparse(ends) and np.shape(ends) == (states,)
         if terminal:
@@ -87,7 +100,7 @@ class MDP:
             np.broadcast_to(lookup(table, where), len(probability)) for table in (payoffs, ends, allowed)
         )
         outcomes = group_outcomes(shape[:3], Listing(*where, probability, reward, ending > 0).select(usable), labels)  # type: ignore[call-arg]
-        self._set(outcomes, labels, horizon, initial, reward_std, reward_range)
+        self._set(outcomes, labels, horizon, initial, reward_std, reward_range, objective)
         self._keep_unlisted(payoffs, ends)
 
     def _keep_unlisted(self, payoffs: Table, ends: Table) -> None:
@@ -115,13 +128,16 @@ class MDP:
         action: ArrayLike,
         next_state: ArrayLike,
         probability: ArrayLike,
-        reward: ArrayLike,
+        reward: ArrayLike | None = None,
         *,
+        cost: ArrayLike | None = None,
         state_labels: Sequence[Hashable],
         action_labels: Sequence[Hashable],
         stage: ArrayLike | None = None,
         terminated: ArrayLike | None = None,
         horizon: int | None = None,
+        discount: float | None = None,
+        terminal_values: TerminalValues = None,
         initial: ArrayLike | Hashable = 0,
         reward_std: float = 0.0,
         reward_range: tuple[float, float] | None = None,
@@ -130,6 +146,7 @@ class MDP:
 
         States and actions are indices into their labels, and stages count from 0. An action with no outcome
         is unavailable. A transition may be listed more than once, with different rewards or termination.
+        Give `reward` or `cost`.
         """
         labels = Labels.of(len(state_labels), len(action_labels), state_labels, action_labels)
         states, actions = len(labels.states), len(labels.actions)
@@ -149,21 +166,24 @@ class MDP:
         horizon = _checked_horizon(horizon)
         stages = column("stage", stage, math.inf)
         stage_count = int(stages.max()) + 1
-        if stage is not None:
+        if stage is not None and (stage_count > 1 or discount is None or horizon is not None):
             horizon = stage_count if horizon is None else horizon
             if stage_count != horizon:
                 raise ValueError(f"horizon is {horizon}, but the outcomes cover {stage_count} stages.")
+        if (reward is None) == (cost is None):
+            raise ValueError("Give either reward, to maximise, or cost, to minimise.")
+        objective = Objective.of(horizon, labels.states, discount, terminal_values, cost is not None)
         listed = Listing(
             stages,
             column("state", state, states),
             column("action", action, actions),
             column("next_state", next_state, states),
             chances,
-            column("reward", reward).astype(float),
+            objective.signed(column(objective.noun, cost if objective.costs else reward).astype(float)),
             flags("terminated", column("terminated", terminated)),
         )
         outcomes = group_outcomes((stage_count, states, actions), listed, labels)
-        return cls._of(outcomes, labels, horizon, initial, reward_std, reward_range)
+        return cls._of(outcomes, labels, horizon, initial, reward_std, reward_range, objective)
 
     @classmethod
     def _of(cls, *parts: Any) -> "MDP":
@@ -179,8 +199,9 @@ class MDP:
         initial: ArrayLike | Hashable,
         reward_std: float,
         reward_range: tuple[float, float] | None,
+        objective: Objective,
     ) -> None:
-        self.outcomes = outcomes
+        self.outcomes, self.objective = outcomes, objective
         self.labels = labels
         self.states, self.actions = len(labels.states), len(labels.actions)
         self.horizon = horizon
@@ -197,14 +218,16 @@ class MDP:
     def _range_of_means(self, declared: tuple[float, float] | None) -> tuple[float, float]:
         if declared is None:
             least, greatest = self.outcomes.reward_extremes
-            return min(0.0, float(least.min())), max(1.0, float(greatest.max()))
-        low, high = checked_range(declared)
+            low, high = self.objective.default_range
+            return min(low, float(least.min())), max(high, float(greatest.max()))
+        low, high = self.objective.signed_range(declared := checked_range(declared))
         slack = 1e-12 * (high - low)
         outside = self.outcomes.available & ((self.mean_rewards < low - slack) | (self.mean_rewards > high + slack))
         if outside.any():
             raise ValueError(
-                f"The mean reward at {self.labels.first(outside)} is {self.mean_rewards[outside][0]:g}, "
-                f"outside reward_range [{low:g}, {high:g}]."
+                f"The mean {self.objective.noun} at {self.labels.first(outside)} is "
+                f"{self.objective.signed(self.mean_rewards[outside][0]):g}, "
+                f"outside reward_range [{declared[0]:g}, {declared[1]:g}]."
             )
         return low, high
 
@@ -215,7 +238,7 @@ class MDP:
             return
         moves = (listed := outcomes.listed()).select(~listed.terminated)
         starts = np.searchsorted(moves.stage, np.arange(len(stuck) + 1))
-        here = self.initial > 0
+        here = seen = self.initial > 0
         steps = len(stuck) if len(stuck) > 1 else min(self.horizon or self.states, self.states)
         for step in range(steps):
             stage = min(step, len(stuck) - 1)
@@ -227,6 +250,10 @@ class MDP:
                 )
             now = slice(*starts[stage : stage + 2])
             here = np.bincount(moves.next_state[now], here[moves.state[now]], self.states) > 0
+            if len(stuck) == 1:
+                here, seen = here & ~seen, here | seen
+            if not here.any():
+                break
 
     def _by_stage(self, array: np.ndarray) -> np.ndarray:
         return array[0] if self.horizon is None else np.broadcast_to(array, (self.horizon, *array.shape[1:]))
@@ -238,8 +265,17 @@ class MDP:
 
     @property
     def rewards(self) -> Float[np.ndarray, "*stage state action"]:
-        """Mean rewards."""
+        """Mean rewards. In an MDP that was given in costs, these are their negatives."""
         return self._by_stage(self.mean_rewards)
+
+    @property
+    def costs(self) -> Float[np.ndarray, "*stage state action"]:
+        """Mean costs, which are the negatives of `rewards`."""
+        return 0 - self.rewards
+
+    @property
+    def discount(self) -> float:
+        return self.objective.discount
 
     @property
     def available(self) -> Bool[np.ndarray, "*stage state action"]:
@@ -278,21 +314,29 @@ class MDP:
         low, high = self.reward_range
         return math.hypot(self.reward_std, (greatest - least).max() / 2) or (high - low) / 2
 
-    def require_horizon(self) -> int:
-        if self.horizon is None:
-            raise ValueError("This MDP has no stage axis and no horizon. Pass horizon= when you make it.")
-        return self.horizon
+    @property
+    def stages(self) -> int:
+        """The length of the stage axis in tables: the horizon, or 1 in a discounted MDP without one."""
+        if self.horizon is None and not self.objective.infinite:
+            raise ValueError("This MDP has no stage axis and no horizon. Pass horizon= or discount= when you make it.")
+        return self.horizon or 1
+
+    @property
+    def staged_available(self) -> Bool[np.ndarray, "stage state action"]:
+        return np.broadcast_to(self.outcomes.available, (self.stages, self.states, self.actions))
+
+    @property
+    def staged_rewards(self) -> Float[np.ndarray, "stage state action"]:
+        return np.broadcast_to(self.mean_rewards, (self.stages, self.states, self.actions))
 
     @cached_property
     def problem(self) -> Problem:
         """What an agent may know about this MDP."""
-        self.require_horizon()
-        return Problem(
-            self.initial, self.available, self.continuation, self.reward_range, self.likelihood_std, self.labels
-        )
+        known = self.initial, self.staged_available, self.continuation, self.reward_range, self.likelihood_std
+        return Problem(*known, self.labels, objective=self.objective)
 
     def __repr__(self) -> str:
-        return f"MDP(states={self.states}, actions={self.actions}, horizon={self.horizon})"
+        return f"MDP(states={self.states}, actions={self.actions}, {self.objective.describe(self.horizon)})"
 
 
 def _checked_horizon(horizon: int | None) -> int | None:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.sparse import Table
 
 # Rows written with three decimals or more, such as three times 0.333, pass and are renormalised.
@@ -65,7 +66,8 @@ class Problem:
     `continuation` is the chance that an episode goes on after a transition, or None if it always does.
     Its stage axis has length 1 when every stage is alike. `reward_std` is the likelihood's σ, if known.
     `likelihood` names the rewards' likelihood, so that a prior can suit it. `extent` bounds the size of any sample
-    means that are known to lie outside `reward_range`.
+    means that are known to lie outside `reward_range`. A discounted task without a horizon has one stage, so its
+    `horizon` is 1.
     """
 
     initial: Float[np.ndarray, "state"]
@@ -76,6 +78,7 @@ class Problem:
     labels: Labels
     likelihood: str = "gaussian"
     extent: float = 0.0
+    objective: Objective = Objective()
 
     @property
     def horizon(self) -> int:
@@ -90,6 +93,22 @@ class Problem:
         return self.available.shape[2]
 
     @property
+    def has_moves(self) -> bool:
+        """Whether any next state has a value."""
+        return self.horizon > 1 or self.objective.looks_past_last_stage
+
+    @property
+    def total_weight(self) -> float:
+        return self.objective.total_weight(self.horizon)
+
+    def cell(self, stage: int, state: int, action: int | None = None) -> str:
+        return self.labels.cell(None if self.objective.infinite else int(stage), int(state), action)
+
+    def labelled_policy(self, policy: np.ndarray, *leading: str) -> tuple[tuple[str, ...], np.ndarray]:
+        """As an xarray variable."""
+        return (*leading, *self.objective.policy_dims), self.objective.shown(policy, len(leading))
+
+    @property
     def coords(self) -> dict[str, np.ndarray]:
         """xarray coordinates, in the user's labels."""
         states, actions = _coordinate(self.labels.states), _coordinate(self.labels.actions)
@@ -100,7 +119,8 @@ class Problem:
         actions = np.asarray(policy)
         shape = (self.horizon, self.states)
         if actions.shape not in (shape, shape[1:]):
-            raise ValueError(f"A policy must have shape (stage, state) = {shape}, not {actions.shape}.")
+            wanted = f"(state,) = {shape[1:]}" if self.objective.infinite else f"(stage, state) = {shape}"
+            raise ValueError(f"A policy must have shape {wanted}, not {actions.shape}.")
         if actions.dtype.kind not in "iuf" or not np.isin(actions, np.arange(self.actions)).all():
             raise ValueError(f"A policy must hold action indices from 0 to {self.actions - 1}.")
         actions = np.broadcast_to(actions, shape).astype(np.int32)
@@ -141,14 +161,17 @@ def checked_range(reward_range: ArrayLike, name: str = "reward_range") -> tuple[
     return float(ends[0]), float(ends[1])
 
 
-def require_within(bounds: tuple[float, float] | None, rewards: np.ndarray, rows: np.ndarray | None = None) -> None:
+def require_within(
+    bounds: tuple[float, float] | None, rewards: np.ndarray, objective: Objective, rows: np.ndarray | None = None
+) -> None:
     """Refuse a reward outside the bounds, by more than a trip through single precision can explain."""
     if bounds is None:
         return
     low, high = bounds
     if (outside := (rewards < low - 1e-7 * abs(low)) | (rewards > high + 1e-7 * abs(high))).any():
-        which = "A reward so far" if rows is None else f"The reward in row {rows[outside.argmax()]}"
+        noun, (low, high) = objective.noun, objective.signed_range(bounds)
+        which = f"A {noun} so far" if rows is None else f"The {noun} in row {rows[outside.argmax()]}"
         raise ValueError(
-            f"{which} is {rewards[outside][0]:.8g}, outside reward_bounds [{low:g}, {high:g}]. "
-            "Declare bounds that hold every reward that can occur."
+            f"{which} is {objective.signed(rewards[outside][0]):.8g}, outside reward_bounds [{low:g}, {high:g}]. "
+            f"Declare bounds that hold every {noun} that can occur."
         )

@@ -1,7 +1,7 @@
 """Tables over (stage, state, action, next state) that are too large to hold in full."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -163,3 +163,8 @@ def extremes_by_next_state(table: Table) -> tuple[np.ndarray, np.ndarray]:
     np.minimum.at(least, table.keys % states, table.values)
     np.maximum.at(greatest, table.keys % states, table.values)
     return least, greatest
+
+
+def negated(table: Table) -> Table:
+    """Of a table whose unlisted entries are 0."""
+    return replace(table, values=0 - table.values) if isinstance(table, SparseTable) else 0 - table

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from bayes_pips.mdp.arrays import as_table
+from bayes_pips.mdp.objective import Objective
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
 from bayes_pips.mdp.sparse import Table, entries, row_sums
 
@@ -50,13 +51,19 @@ class Statistics:
         initial: ArrayLike | Hashable | None = None,
         reward_range: tuple[float, float] | None = None,
         problem: Problem | None = None,
+        discount: float | None = None,
     ) -> "Statistics":
         """Validated statistics.
 
         `problem`, such as `mdp.problem`, brings termination, unavailable actions, labels, the start, the
         reward range and σ. Without it, episodes start as often as the first stage's counts say.
+        With a `discount` and at most one stage there is no horizon, and by default they start in state 0.
         """
+        if problem is not None and discount is not None:
+            raise ValueError("problem holds its own discount, so leave out discount=.")
         counts = copy(as_table("transition_counts", transition_counts))
+        if counts.ndim == 3 and (discount is not None or (problem is not None and problem.objective.infinite)):
+            counts = counts.reshape(1, *counts.shape)
         if counts.ndim != 4 or counts.shape[1] != counts.shape[3] or counts.size == 0:
             raise ValueError(
                 f"transition_counts must have shape (stage, state, action, next state), not {counts.shape}."
@@ -70,14 +77,17 @@ class Statistics:
             raise ValueError(f"A count at {labels.first_of(where, invalid, len(counts))} is negative, NaN or infinite.")
         visits = row_sums(counts)
         if problem is None:
+            objective = Objective.of(cells[0] if cells[0] > 1 else None, labels.states, discount)
             starts = visits[0].sum(-1) if visits[0].any() else np.ones(cells[1])
-            problem = Problem(starts / starts.sum(), np.ones(cells, bool), None, (0.0, 1.0), None, labels)
+            starts = np.arange(cells[1]) == 0 if objective.infinite else starts
+            known = starts / starts.sum(), np.ones(cells, bool), None, objective.default_range, None, labels
+            problem = Problem(*known, objective=objective)
         if visits[~problem.available].any():
             raise ValueError(f"There are counts at {labels.first((visits > 0) & ~problem.available)}, unavailable.")
         if initial is not None:
             problem = replace(problem, initial=start_distribution(initial, labels))
         if reward_range is not None:
-            problem = replace(problem, reward_range=checked_range(reward_range))
+            problem = replace(problem, reward_range=problem.objective.signed_range(checked_range(reward_range)))
 
         means = _per_cell("reward_means", reward_means, visits, labels)
         squares = None if reward_squares is None else _per_cell("reward_squares", reward_squares, visits, labels)
@@ -121,12 +131,13 @@ class Statistics:
 
     def __repr__(self) -> str:
         horizon, states, actions = self.problem.available.shape
-        return f"Statistics(states={states}, actions={actions}, horizon={horizon}, steps={self.visits.sum():g})"
+        task = self.problem.objective.describe(horizon)
+        return f"Statistics(states={states}, actions={actions}, {task}, steps={self.visits.sum():g})"
 
 
 def _per_cell(name: str, values: ArrayLike, visits: np.ndarray, labels: Labels) -> np.ndarray:
     array = np.asarray(as_table(name, values))
-    if array.shape != visits.shape:
+    if visits.shape not in (array.shape, (1, *array.shape)):
         raise ValueError(f"{name} must have shape (stage, state, action) = {visits.shape}, not {array.shape}.")
     array = np.where(visits > 0, array, 0)
     if not np.isfinite(array).all():

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.experiments.studies.declarations import DEFAULT_RANGE, Declarations, Ending
+from bayes_pips.experiments.studies.declarations import Declarations, Ending
 from bayes_pips.experiments.studies.margins import CONCLUSIVE, Scatter
 from bayes_pips.experiments.studies.modelling import study_model
 from bayes_pips.experiments.studies.observations import Observations
@@ -215,32 +215,38 @@ class Assumptions:
             self.require_plausible(knowledge, std * errors / 6)
         except ValueError:
             return (
-                f"a mean reward is over {errors:.1f} standard errors outside what the prior allows, so declare a "
-                "reward_range that covers it"
+                f"a mean {self.declared.objective.noun} is over {errors:.1f} standard errors outside what the prior "
+                "allows, so declare a reward_range that covers it"
             )
         return ""
 
     def sentences(self, std: float) -> list[str]:
         """A sentence for each thing that is taken for granted, beyond the rule's own."""
         cells, declared, found = self.model.cells, self.declared, []
+        objective, noun = declared.objective, declared.objective.noun
         if self.chosen:
             found.append("The model was chosen from the log, and is taken to hold, with no states but the study's.")
-            found += [line for line in self.chosen.description if not line.startswith("Rewards")]
+            found += [line for line in self.chosen.description if not line.startswith(("Rewards", "Costs"))]
         ends = cells.reward_low.min(), cells.reward_high.max()
-        if declared.mean_range is None and (self.rewards_from_log or ends == DEFAULT_RANGE):
+        if declared.mean_range is None and (self.rewards_from_log or ends == objective.default_range):
             found.append(
-                "No reward_range was declared, so every mean reward is taken to lie between {:.4g} and {:.4g}.".format(
-                    *ends
+                "No reward_range was declared, so every mean {} is taken to lie between {:.4g} and {:.4g}.".format(
+                    noun, *objective.signed_range(ends)
                 )
             )
         if declared.reward_bounds:
-            found.append("Every reward is taken to lie between {:g} and {:g}.".format(*declared.reward_bounds))
+            found.append(
+                "Every {} is taken to lie between {:g} and {:g}.".format(
+                    noun, *objective.signed_range(declared.reward_bounds)
+                )
+            )
         if self.needs_std and declared.reward_std == std:
-            found.append(f"Rewards are taken to have tails no heavier than a normal's with σ = {std:.3g}.")
+            found.append(f"{noun.title()}s are taken to have tails no heavier than a normal's with σ = {std:.3g}.")
         elif self.needs_std and declared.reward_std and declared.reward_bounds:
-            found.append("The rewards vary more than the declared reward_std allows, so only the bounds are used.")
-        if not (self.ending.declared or self.ending.apart) and declared.horizon > 1:
+            found.append(f"The {noun}s vary more than the declared reward_std allows, so only the bounds are used.")
+        if not (self.ending.declared or self.ending.apart) and declared.last_stage > 0:
             terminal = [label for label, ends in zip(declared.labels.states, self.ending.terminal, strict=True) if ends]
-            where = f"exactly on entering one of {terminal}" if terminal else "only at the horizon"
+            otherwise = "only when cut short" if objective.infinite else "only at the horizon"
+            where = f"exactly on entering one of {terminal}" if terminal else otherwise
             found.append(f"No terminal_states were declared, so episodes are taken to end {where}, as all have so far.")
         return found

@@ -17,11 +17,11 @@ from bayes_pips.io.steps import UNKNOWN, EarlyEnd
 from bayes_pips.io.text import TextFrame
 from bayes_pips.io.variables import END
 from bayes_pips.mdp.logged import Coding, LogStatistics, Transitions
+from bayes_pips.mdp.objective import Objective, TerminalValues, is_infinite
 from bayes_pips.mdp.problem import Labels, Problem, checked_range, start_distribution
 from bayes_pips.mdp.sparse import Table, broadcast_table, extremes_by_next_state, lookup
 from bayes_pips.memory import require_memory
 
-DEFAULT_RANGE = (0.0, 1.0)
 _DECLARABLE = (
     "states",
     "actions",
@@ -40,7 +40,7 @@ class Declarations:
     """None stands for what is not declared. `continuation` is as in `Problem`, or has one entry for each state.
 
     `std_known` says that σ is an MDP's own, and so needs no repeated rewards to bear it out.
-    `coding` is that of the log from which the study started.
+    `coding` is that of the log from which the study started. Ranges and bounds are in rewards.
     """
 
     labels: Labels
@@ -54,27 +54,40 @@ class Declarations:
     reward_bounds: tuple[float, float] | None = None
     std_known: bool = False
     coding: Coding | None = None
+    objective: Objective = Objective()
 
     @classmethod
-    def of(cls, states: Any, actions: Any, horizon: int) -> "Declarations":
-        horizon = whole_number("horizon", horizon)
+    def of(
+        cls,
+        states: Any,
+        actions: Any,
+        horizon: int | None,
+        discount: float | None = None,
+        terminal_values: TerminalValues = None,
+        costs: bool = False,
+    ) -> "Declarations":
+        if horizon is None and discount is None:
+            raise ValueError("A study needs a horizon, the number of steps in an episode, or a discount.")
+        stages = 1 if is_infinite(horizon, discount) else whole_number("horizon", horizon)
         states, actions = _listed("states", states), _listed("actions", actions)
         require_memory(
-            200.0 * horizon * len(states) * len(actions),
-            f"A study of {len(states):,} states, {len(actions):,} actions and {horizon:,} stages",
+            200.0 * stages * len(states) * len(actions),
+            f"A study of {len(states):,} states, {len(actions):,} actions and {stages:,} stages",
             "Shorten the horizon, or merge states.",
         )
         labels = Labels.of(len(states), len(actions), states, actions)
         if not all(map(_is_plain, labels.states + labels.actions)):
             raise ValueError("Labels must be text, numbers or tuples of those, so that a file can hold them.")
-        return cls(labels, horizon)
+        return cls(labels, stages, objective=Objective.of(horizon, labels.states, discount, terminal_values, costs))
 
     @classmethod
     def of_problem(cls, problem: Problem) -> "Declarations":
         continuation = np.ones(problem.states) if problem.continuation is None else problem.continuation
         known = (problem.reward_std, problem.reward_range, problem.initial, continuation, problem.available)
         labels = cls.of(problem.labels.states, problem.labels.actions, problem.horizon).labels
-        return cls(labels, problem.horizon, *known, std_known=problem.reward_std is not None)
+        return cls(
+            labels, problem.horizon, *known, std_known=problem.reward_std is not None, objective=problem.objective
+        )
 
     @classmethod
     def of_log(cls, log: LogStatistics) -> "Declarations":
@@ -90,12 +103,18 @@ class Declarations:
             initial=problem.initial[:states] if log.starts is None else None,
             available=None if problem.available.all() else problem.available[:, :states].copy(),
             coding=log.coding,
+            objective=problem.objective.with_states(states),
         )
 
     @property
     def mean_range(self) -> tuple[float, float] | None:
         """What is declared of the mean rewards."""
         return self.reward_range or self.reward_bounds
+
+    @property
+    def last_stage(self) -> float:
+        """That at which a flag may be just the time limit."""
+        return np.inf if self.objective.infinite else self.horizon - 1
 
     @cached_property
     def positions(self) -> list[dict[Hashable, int]]:
@@ -105,14 +124,15 @@ class Declarations:
     @property
     def problem(self) -> Problem:
         """The problem in the user's own states, whatever the data show of its ends."""
-        return Ending(np.ones((1, 1, 1, 1)), True, False, self.horizon).problem(self)
+        return Ending(np.ones((1, 1, 1, 1)), True, False, self.last_stage).problem(self)
 
     def table(self, policy: Any) -> pd.DataFrame:
-        """The labels of a policy's actions, by state and stage. A state with no action has None."""
+        """The labels of a policy's actions, by state and any stage. A state with no action has None."""
         problem = self.problem
         states, actions = (pd.Index(labels, dtype=object, tupleize_cols=False) for labels in vars(self.labels).values())
         chosen = np.where(problem.available.any(-1), actions.to_numpy()[problem.policy(policy)], np.array(None))
-        return TextFrame(chosen.T, states, dtype=object).rename_axis(index="state", columns="stage")
+        table = TextFrame(chosen.T, states, dtype=object).rename_axis(index="state", columns="stage")
+        return table.set_axis(["action"], axis=1) if self.objective.infinite else table
 
     @property
     def cells(self) -> tuple[int, int, int]:
@@ -126,8 +146,8 @@ class Declarations:
         base = self._with_labels(self.of(states, actions, self.horizon).labels, changes)
         checks: dict[str, Callable[[Any], Any]] = {
             "reward_std": lambda std: number("reward_std", std, positive=True),
-            "reward_range": checked_range,
-            "reward_bounds": lambda bounds: checked_range(bounds, "reward_bounds"),
+            "reward_range": lambda ends: self.objective.signed_range(checked_range(ends)),
+            "reward_bounds": lambda bounds: self.objective.signed_range(checked_range(bounds, "reward_bounds")),
             "initial": lambda start: start_distribution(base._start(start), base.labels),
             "terminal_states": lambda ends: 1.0 - state_mask("terminal_states", ends, base.labels.states),
             "available": lambda offers: read_available(
@@ -154,6 +174,8 @@ class Declarations:
         for name, table in (("available", self.available), ("terminal_states", self.continuation)):
             if table is not None and name not in changes:
                 raise ValueError(f"With new states or actions, declare {name} again too.")
+        if added[1] and self.objective.terminal_values is not None:
+            raise ValueError("A study with terminal_values cannot take new states, which would have none.")
         return replace(self, labels=labels, initial=None if self.initial is None else np.pad(self.initial, added))
 
     def _start(self, start: Any) -> Any:
@@ -195,18 +217,18 @@ class Ending:
     continuation: Table
     declared: bool
     apart: bool
-    horizon: int
+    last_stage: float
 
     @classmethod
     def of(cls, declared: Declarations, data: Transitions) -> "Ending":
-        horizon, states, actions = declared.cells
-        ends = data.next_state[data.terminated & (data.stage < horizon - 1)]
+        _, states, actions = declared.cells
+        ends = data.next_state[data.terminated & (data.stage < declared.last_stage)]
         apart = declared.continuation is None and bool(np.isin(ends, [UNKNOWN, *np.unique(data.state)]).any())
         goes_on = 1.0 - np.isin(np.arange(states + apart), states if apart else ends)
         table = goes_on if declared.continuation is None else declared.continuation
         if table.ndim == 1:
             table = broadcast_table(np.asarray(table), (1, len(goes_on), actions, len(goes_on)))
-        return cls(table, declared.continuation is not None, apart, horizon)
+        return cls(table, declared.continuation is not None, apart, declared.last_stage)
 
     @cached_property
     def never(self) -> bool:
@@ -225,7 +247,7 @@ class Ending:
         """The steps that end an episode though they cannot, or that are `followed` by more though they must end it."""
         if self.apart or (self.never and not data.terminated.any()):
             return np.zeros(len(followed), bool)
-        chances, ended = self.chances(data), data.terminated & (data.stage < self.horizon - 1)
+        chances, ended = self.chances(data), data.terminated & (data.stage < self.last_stage)
         acted_in_terminal = False if self.declared else self.terminal[data.state]
         return (ended & (chances == 1)) | (followed & (chances == 0)) | acted_in_terminal
 
@@ -234,7 +256,7 @@ class Ending:
         if not self.apart:
             return data
         next_state = np.where(data.terminated, self.continuation.shape[-1] - 1, data.next_state)
-        return data._replace(next_state=np.where(shared & (data.stage == self.horizon - 1), UNKNOWN, next_state))
+        return data._replace(next_state=np.where(shared & (data.stage == self.last_stage), UNKNOWN, next_state))
 
     def problem(self, declared: Declarations) -> Problem:
         """The problem before any data. If the start is not declared, every state may be one."""
@@ -245,7 +267,8 @@ class Ending:
             np.pad(initial, (0, int(self.apart))),
             np.pad(available, ((0, 0), (0, int(self.apart)), (0, 0))),
             None if self.never else self.continuation,
-            declared.mean_range or DEFAULT_RANGE,
+            declared.mean_range or declared.objective.default_range,
             declared.reward_std,
             Labels((*states, *[END] * self.apart), actions),
+            objective=declared.objective.with_states(len(states) + self.apart),
         )

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable
-from itertools import product
+from itertools import product, repeat
 from typing import Any
 
 import numpy as np
@@ -57,16 +57,16 @@ def _as_member(label: Any, space: Any) -> Any:
 class Environment:
     """An environment, or its id. `labels` lists its observations and its actions."""
 
-    def __init__(self, env: Any, horizon: int) -> None:
+    def __init__(self, env: Any, horizon: int | None) -> None:
         self._env, self._horizon = (
             make_environment(env) if isinstance(env, str) else env,
-            whole_number("horizon", horizon),
+            None if horizon is None else whole_number("horizon", horizon),
         )
         states, actions = (
             _members(getattr(self._env, name, None), name) for name in ("observation_space", "action_space")
         )
         self.labels, self._ends = (states, actions), Counter[tuple[int, bool]]()
-        self._require_steps(getattr(getattr(self._env, "spec", None), "max_episode_steps", None) or horizon)
+        self._require_steps(getattr(getattr(self._env, "spec", None), "max_episode_steps", None) or math.inf)
 
     def use(self, labels: Labels) -> None:
         """Speak in a study's indices from here on."""
@@ -75,8 +75,8 @@ class Environment:
         self._study_labels, self._states = labels, {label: index for index, label in enumerate(labels.states)}
         self._actions = [_as_member(label, self._env.action_space) for label in labels.actions]
 
-    def _require_steps(self, limit: int) -> None:
-        if limit < self._horizon:
+    def _require_steps(self, limit: float) -> None:
+        if self._horizon and limit < self._horizon:
             raise ValueError(
                 f"horizon is {self._horizon}, but the environment truncates episodes after {limit} steps. "
                 f"Shorten it, or use gymnasium.make(..., max_episode_steps={self._horizon})."
@@ -87,10 +87,10 @@ class Environment:
             raise ValueError(f"The environment gave the observation {label!r}, which is not among the study's states.")
         return self._states[label]
 
-    def play(self, policy: np.ndarray, seed: int | None) -> Steps:
-        """One episode, of at most the horizon."""
+    def play(self, policy: np.ndarray, seed: int | None, length: int) -> Steps:
+        """One episode, of at most so many steps."""
         path, actions, rewards = [self._state(self._env.reset(seed=seed)[0])], [], []
-        for choices in policy.tolist():
+        for choices in repeat(policy.tolist(), length) if self._horizon is None else policy.tolist():
             actions.append(choices[path[-1]])
             observation, reward, terminated, truncated, _ = self._env.step(self._actions[actions[-1]])
             if np.size(reward) != 1 or not math.isfinite(reward := np.asarray(reward, float).item()):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_pips.agents.base import Agent
-from bayes_pips.experiments.studies.declarations import DEFAULT_RANGE, Declarations
+from bayes_pips.experiments.studies.declarations import Declarations
 from bayes_pips.inference.chosen import ChosenModel, choose_model
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import paper
@@ -18,7 +18,7 @@ def choose_for_study(log: LogStatistics, declared: Declarations, shared_stages: 
     chosen = choose_model(log, shared_stages=shared_stages, reward_std=declared.reward_std)
     if declared.reward_std is None or declared.mean_range is not None:
         return chosen
-    ends = [*chosen.problem.reward_range, *DEFAULT_RANGE]
+    ends = [*chosen.problem.reward_range, *declared.objective.default_range]
     widened = float(min(ends) - np.ptp(ends)), float(max(ends) + np.ptp(ends))
     return replace(chosen, problem=replace(chosen.problem, reward_range=widened))
 

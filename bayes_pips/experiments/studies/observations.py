@@ -1,5 +1,6 @@
 """What a study has been told, free of any model. It is all that is needed to start again under another."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -34,8 +35,13 @@ class Observations:
         data, (low, high) = log.transitions, log.reward_extremes
         data = data._replace(next_state=np.where(data.next_state < states, data.next_state, UNKNOWN)).merged()
         starts = np.bincount(data.state, data.count * (data.stage == 0), states)
+        episodes = log.episodes or int(starts.sum())
+        if (objective := log.problem.objective).infinite:
+            # The one stage holds every step, and not the first alone.
+            episodes = log.episodes or math.ceil(episodes / objective.steps(1))
+            starts = 0 * starts if log.starts is None else log.starts[:states]
         values = sorted({low, high, low if log.two_valued else (low + high) / 2})
-        return cls(starts, log.episodes or int(starts.sum()), tuple(values), (), data)
+        return cls(starts, episodes, tuple(values), (), data)
 
     def adding(self, steps: Steps, unexplained: Collection[int]) -> "Observations":
         values = sorted({*self.values, *steps.reward.tolist()})
@@ -74,5 +80,5 @@ class Observations:
 def as_transitions(steps: Steps) -> Transitions:
     """One entry for each step, in the steps' order."""
     counts = np.ones(len(steps.state)) if steps.counts is None else steps.counts
-    cells = (steps.stage, steps.state, steps.action, steps.next_state)
+    cells = (steps.model_stage, steps.state, steps.action, steps.next_state)
     return Transitions(*cells, steps.terminated, counts, steps.reward, 0 * counts)

@@ -85,9 +85,10 @@ class StudyState:
                 observations, starts=np.pad(observations.starts, (0, declared.cells[1] - len(observations.starts)))
             ),
         )
-        require_within(declared.reward_bounds, np.array(observations.values))
+        require_within(declared.reward_bounds, np.array(observations.values), declared.objective)
         if choice is not None:
             chosen = choose_for_study(log_statistics(declared, observations, stationary), declared, **choice)
+        agent.require_suited(declared.objective)
         assumptions = Assumptions.of(declared, observations, agent, chosen)
         if stationary and not (assumptions.shared or declared.horizon == 1):
             raise ValueError("This log has no stages, so the prior must share them: give it shared_stages=True.")
@@ -116,7 +117,7 @@ class StudyState:
     def told(self, steps: Steps, observations: Observations) -> "StudyState":
         """After these steps, which `observations` already includes."""
         assumptions, data = self.assumptions, as_transitions(steps)
-        require_within(assumptions.declared.reward_bounds, steps.reward, steps.row)
+        require_within(assumptions.declared.reward_bounds, steps.reward, assumptions.declared.objective, steps.row)
         followed = np.append(steps.episode[1:] == steps.episode[:-1], False)
         modelled = assumptions.ending.modelled(data, assumptions.shared)
         for fault, faulty in assumptions.faults(modelled, followed).items():
@@ -131,7 +132,7 @@ class StudyState:
             knowledge = replace(knowledge, tally=jax.device_put(assumptions.with_data(observations).tally))
             state = first_state(self.agent, knowledge)
         else:
-            for batch in batches(modelled, steps.episode, assumptions.declared.horizon):
+            for batch in batches(modelled, steps.episode, knowledge.structure):
                 if len(batch) == 1:
                     unlearnt = batch
                 else:
@@ -186,13 +187,13 @@ class StudyState:
         model = replace(assumptions.model, problem=problem)
         answer = self.answers()[0]
         if objection := self._objection() or assumptions.range_objection(knowledge, std):
-            found = withheld(answer, episodes, objection)
+            found = withheld(problem.objective.shown(answer), episodes, objection)
         else:
             knowledge, correlation = self._evidence(knowledge, std)
             certifier = Certifier(self.agent, model, delta, epsilon, rule, MAX_EPISODES)
             found = certifier.check(knowledge, answer, episodes, seed, last, correlation=correlation)
         statement = " ".join([found.statement, *assumptions.sentences(std), *notes])
-        return replace(found, policy=np.array(found.policy[:, : len(starts)]), statement=statement)
+        return replace(found, policy=np.array(found.policy[..., : len(starts)]), statement=statement)
 
     def _evidence(self, knowledge: Knowledge, std: float) -> tuple[Knowledge, np.ndarray | float]:
         """The data at the weight that they deserve, and how closely a reward may go with its next state."""

@@ -15,7 +15,8 @@ from bayes_pips.experiments.studies.margins import checked_against_spread
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.io.steps import UNKNOWN
 from bayes_pips.mdp.logged import Transitions
-from bayes_pips.mdp.rollout import Episode
+from bayes_pips.mdp.planning import Structure
+from bayes_pips.mdp.rollout import PIECE, Episode
 from bayes_pips.mdp.statistics import Tally
 from bayes_pips.precision import compiled
 
@@ -25,14 +26,24 @@ _BATCH = 32
 Batch = Float[np.ndarray, "episode 5 stage"]
 
 
-def batches(steps: Transitions, episode: np.ndarray, horizon: int) -> Iterator[Batch]:
-    """`episode` numbers the steps' episodes from 0, in order. A lone episode is a batch of one."""
+def _length(structure: Structure) -> int:
+    return PIECE if structure.criterion.infinite else len(structure.available)
+
+
+def batches(steps: Transitions, episode: np.ndarray, structure: Structure) -> Iterator[Batch]:
+    """`episode` numbers the steps' episodes from 0, in order. A lone episode is a batch of one.
+
+    Without a horizon, pieces of equal length take the episodes' place.
+    """
+    episode, place = (
+        np.divmod(np.arange(len(episode)), PIECE) if structure.criterion.infinite else (episode, steps.stage)
+    )
     columns = np.array([steps.state, steps.action, steps.reward, steps.next_state, steps.count]).T
     firsts = range(0, episode[-1] + 1, _BATCH)
     bounds = [0, len(episode)] if len(firsts) == 1 else [*np.searchsorted(episode, firsts), len(episode)]
     for first, rows in zip(firsts, map(slice, bounds, bounds[1:]), strict=True):
-        batch = np.zeros((_BATCH if episode[-1] else 1, 5, horizon))
-        batch[episode[rows] - first, :, steps.stage[rows]] = columns[rows]
+        batch = np.zeros((_BATCH if episode[-1] else 1, 5, _length(structure)))
+        batch[episode[rows] - first, :, place[rows]] = columns[rows]
         yield batch
 
 
@@ -83,7 +94,7 @@ def propose(
 
     `fits` says that an earlier call with these shapes had the memory.
     """
-    batch = np.zeros((1, 5, len(knowledge.structure.available))) if unlearnt is None else unlearnt
+    batch = np.zeros((1, 5, _length(knowledge.structure))) if unlearnt is None else unlearnt
     policy, state, learnt = (_propose.unchecked if fits else _propose)(
         agent, state, knowledge, batch, keys, episode, least_std
     )

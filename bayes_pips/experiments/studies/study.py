@@ -36,6 +36,7 @@ from bayes_pips.io.receipts import Content
 from bayes_pips.io.sources import Source
 from bayes_pips.io.steps import EarlyEnd, Steps
 from bayes_pips.mdp.logged import LogStatistics
+from bayes_pips.mdp.objective import TerminalValues
 from bayes_pips.mdp.problem import Labels, Problem
 from bayes_pips.memory import require_memory
 from bayes_pips.parallel import progress_bar
@@ -43,17 +44,19 @@ from bayes_pips.precision import in_float64
 
 # Threads may share a study. One lock for all studies leaves each free to be copied.
 _CHANGING = threading.RLock()
-_READING = ("horizon", "states", "actions", "bins", "available", *LAYOUT)
+_READING = ("horizon", "discount", "terminal_values", "states", "actions", "bins", "available", *LAYOUT)
 
 
 class Study:
     """Identification on a real system: `ask` for a policy, play it, and `tell` what happened.
 
-    A policy is an array (stage, state) of indices into `actions`, and `table` spells one out. A certificate needs
+    A policy is an array ([stage,] state) of indices into `actions`, and `table` spells one out. A certificate needs
     `reward_bounds` or `reward_std`. The rest is estimated with caution, and `certificate()` lists what was assumed.
 
     Args:
         states, actions: Their labels, or their number if they are 0, 1, ....
+        horizon, discount, terminal_values: As in `MDP`. Without a horizon, episodes may be cut anywhere.
+        costs: The tables have a `cost` to minimise. The bounds, the range and `terminal_values` are then costs too.
         agent: By default `SharpPIPS()`. Its prior is the stopping rule's too.
         stopping: By default the agent's own rule, or else `PosteriorStopping()`.
         reward_bounds: Bounds on every single reward, however rare.
@@ -70,8 +73,11 @@ class Study:
         self,
         states: int | Sequence[Hashable],
         actions: int | Sequence[Hashable],
-        horizon: int,
+        horizon: int | None = None,
         *,
+        discount: float | None = None,
+        terminal_values: TerminalValues = None,
+        costs: bool = False,
         agent: Agent | None = None,
         delta: float = 0.05,
         epsilon: float = 0.0,
@@ -85,7 +91,7 @@ class Study:
         available: Available | None = None,
         early_end: EarlyEnd = None,
     ) -> None:
-        declared = Declarations.of(states, actions, horizon).revised(
+        declared = Declarations.of(states, actions, horizon, discount, terminal_values, costs).revised(
             reward_bounds=reward_bounds,
             reward_std=reward_std,
             reward_range=reward_range,
@@ -140,7 +146,7 @@ class Study:
         _require_countable(observations.episodes)
         usual = None if options.keys() & {"states", "actions"} else declared.available
         declared = declared.revised(observations.transitions, usual, **take_declarations(options))
-        if read.stationary and declared.initial is None and declared.horizon > 1:
+        if read.stationary and declared.initial is None and declared.last_stage > 0:
             raise ValueError("A log without episodes or steps does not show where episodes start. Pass initial=.")
 
         def state_of(agent: Agent) -> StudyState:
@@ -155,7 +161,7 @@ class Study:
         return study
 
     @classmethod
-    def from_gymnasium(cls, env: Any, *, horizon: int, **options: Any) -> Self:
+    def from_gymnasium(cls, env: Any, *, horizon: int | None = None, **options: Any) -> Self:
         """A study with the labels of an environment's discrete spaces, to `explore` it. Takes `Study`'s keywords."""
         return cls(*live.Environment(env, horizon).labels, horizon, **options)
 
@@ -168,8 +174,12 @@ class Study:
         return self._declared.labels.actions
 
     @property
-    def horizon(self) -> int:
-        return self._declared.horizon
+    def horizon(self) -> int | None:
+        return None if self._declared.objective.infinite else self._declared.horizon
+
+    @property
+    def discount(self) -> float:
+        return self._declared.objective.discount
 
     @property
     def episodes(self) -> int:
@@ -189,15 +199,16 @@ class Study:
         return self._state.assumptions.declared
 
     @in_float64
-    def ask(self, count: int | None = None) -> Int[np.ndarray, "*count stage state"]:
+    def ask(self, count: int | None = None) -> Int[np.ndarray, "... state"]:
         """The policy for the next episode, or one for each of the next `count`. Earlier ones need not be told yet."""
         if count is not None:
-            size = 4.0 * whole_number("count", count) * self.horizon * len(self.states)
+            size = 4.0 * whole_number("count", count) * self._declared.horizon * len(self.states)
             require_memory(size + 500 * count, f"{count:,} policies", "Ask for fewer at a time.")
         with _CHANGING:
             asked = max(self._history.asked, self.episodes)
             policies, self._state = self._state.proposals(self._keys, asked + 1, count or 1)
             self._history.asked = asked + len(policies)
+        policies = self._declared.objective.shown(policies, 1)
         return policies[0] if count is None else policies
 
     def tell(self, episodes: Source, **layout: Any) -> None:
@@ -240,13 +251,13 @@ class Study:
             self._state = self._state.restarted(declared, observations)
 
     @in_float64
-    def recommend(self) -> Int[np.ndarray, "stage state"]:
+    def recommend(self) -> Int[np.ndarray, "*stage state"]:
         """The best policy so far. If `should_stop()`, it is the certified one."""
         own, empirical = self._state.answers()
         # The rule may certify the empirical best where an agent still clings to an earlier answer.
         if self.certifier.epsilon and (own != empirical).any() and self.certificate():
             return self.certificate().policy.copy()
-        return own[:, : len(self.states)].copy()
+        return self._declared.objective.shown(own[:, : len(self.states)]).copy()
 
     def certificate(self) -> Certificate:
         """The stopping rule's verdict on the data so far, with a `statement` of what is claimed and assumed."""
@@ -276,7 +287,7 @@ class Study:
             )
 
     def table(self, policy: ArrayLike | None = None) -> pd.DataFrame:
-        """A policy in the user's labels, with a row for each state and a column for each stage. By default the best."""
+        """A policy in the user's labels, with a row for each state and a column for any stage. By default the best."""
         return self._declared.table(self.recommend() if policy is None else policy)
 
     def explore(
@@ -314,13 +325,16 @@ class Study:
         world.use(Labels(self.states, self.actions))
         limit, saved_at = self.episodes + episodes, time.monotonic()
         # Seeding by the episodes so far keeps a resumed study from replaying its own random numbers.
-        seed: int | None = int(np.random.default_rng([self.seed, self.episodes]).integers(2**31))
+        generator = np.random.default_rng([self.seed, self.episodes])
+        seed: int | None = int(generator.integers(2**31))
         if path is not None:
             self.save(path)
         try:
             for goal in (at for at in check_times(limit) if at >= self.episodes):
                 while self.episodes < goal:
-                    self._absorb(world.play(self.ask(), seed))
+                    self._absorb(
+                        world.play(self.ask(), seed, self.horizon or int(generator.geometric(1 - self.discount)))
+                    )
                     seed = None
                     advance(1)
                     if path is not None and time.monotonic() - saved_at >= save_every:
@@ -357,7 +371,9 @@ class Study:
         return study
 
     def __repr__(self) -> str:
-        sizes = f"states={len(self.states)}, actions={len(self.actions)}, horizon={self.horizon}"
+        sizes = (
+            f"states={len(self.states)}, actions={len(self.actions)}, {self._declared.objective.describe(self.horizon)}"
+        )
         return f"Study({sizes}, episodes={self.episodes})"
 
 

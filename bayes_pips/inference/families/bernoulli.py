@@ -68,7 +68,7 @@ class Bernoulli(RewardFamily):
         return rel_entr(own, jnp.maximum(other, least)) + rel_entr(1 - own, jnp.maximum(1 - other, least))
 
     def variance(self, mdp: MDP) -> np.ndarray:
-        return (mdp.rewards - mdp.reward_range[0]) * (mdp.reward_range[1] - mdp.rewards)
+        return (mdp.staged_rewards - mdp.reward_range[0]) * (mdp.reward_range[1] - mdp.staged_rewards)
 
     def replicate(
         self, statistics: Statistics, means: np.ndarray, std: np.ndarray, generator: np.random.Generator

@@ -113,7 +113,8 @@ def _room(centres: Any, problem: Problem) -> Any:
     """How far from a prior's centre the data can take a mean, and an alternative further by a whole return."""
     xp = np if is_constant(centres) else jnp
     size = xp.abs(xp.asarray(centres)).max() + max(*np.abs(problem.reward_range), problem.extent)
-    return (2 * problem.horizon + 1) * size
+    terminal = problem.objective.terminal_values
+    return (2 * problem.objective.steps(problem.horizon) + 1) * size + (0 if terminal is None else np.ptp(terminal))
 
 
 def _curvature(rewards: Rewards, eta: Any) -> Cells:

@@ -25,11 +25,11 @@ from bayes_pips.mdp.statistics import Statistics
 # shared only at odds of this much in favour. Otherwise the model integrates over how much they differ.
 LOG_ODDS = math.log(5)
 REWARDS = ("reward_going_on", "reward_ending")
-WORDS = {
+_WORDS = {
     "transitions": "next states",
     "ending": "chances of ending",
-    "reward_going_on": "rewards",
-    "reward_ending": "final rewards",
+    "reward_going_on": "{}s",
+    "reward_ending": "final {}s",
 }
 
 
@@ -67,6 +67,8 @@ class LogModel:
             raise ValueError(f"shared_stages must be True, False or None, not {shared_stages!r}.")
         if statistics.stationary and shared_stages is not None and not shared_stages:
             raise ValueError("This log has no episode or step column, so its stages must be shared.")
+        if statistics.problem.objective.infinite and shared_stages is False:
+            raise ValueError("Without a horizon there are no stages to keep apart.")
         self.problem, self.steps, self._shared = statistics.problem, steps, shared_stages
         self.reward_std = reward_std
         horizon, states, actions = self.problem.available.shape
@@ -75,14 +77,16 @@ class LogModel:
         self.bounds = Bounds.of(statistics, steps, groups(cell), self.reward_std)
 
         # Where nothing shows how the last stage's steps went on, they tell nothing of ending, and do end.
-        last = steps.stage == horizon - 1
+        last, has_moves = (steps.stage == horizon - 1) & (not self.problem.objective.infinite), self.problem.has_moves
         self.cut_at_horizon = bool(
-            last.any() and (horizon == 1 or not steps.terminated[last].any() and (steps.next_state[last] < 0).all())
+            last.any() and (not has_moves or not steps.terminated[last].any() and (steps.next_state[last] < 0).all())
         )
+        if self.cut_at_horizon and self.problem.objective.terminal_values is not None:
+            raise ValueError("terminal_values pay for the state after the last step, which this log does not show.")
         told = ~(last & self.cut_at_horizon)
         ended = np.where(told, steps.terminated, steps.terminated[told].any())
         self.fixed = dict.fromkeys(("ending", *REWARDS), 0.0)
-        self.parts = {"transitions": self._moves(~steps.terminated & (steps.next_state >= 0) & (horizon > 1))}
+        self.parts = {"transitions": self._moves(~steps.terminated & (steps.next_state >= 0) & has_moves)}
         self._add_ending(told)
         self.payoffs = self._payoffs(select(steps, ~ended))
         self._add_rewards("reward_going_on", np.flatnonzero(~ended), self.payoffs)
@@ -99,7 +103,7 @@ class LogModel:
             rows = np.flatnonzero(moved)
             return self._part(rows, steps.next_state[rows], possible)
         # With nothing to go by, a count of almost nothing leaves the prior as it is. One stage needs no rows.
-        shape = self.problem.available.shape if self.problem.horizon > 1 else (1, 1, 1)
+        shape = self.problem.available.shape if self.problem.has_moves else (1, 1, 1)
         hierarchy = Hierarchy(SHARED, shape, states >= 0, (np.zeros(1, int),) * 3, np.zeros(1, int))
         return Part(hierarchy, np.zeros(1, int), np.full(1, 1e-6), states, 1.0, None)
 
@@ -117,7 +121,7 @@ class LogModel:
 
     def _payoffs(self, steps: LoggedSteps) -> np.ndarray:
         """A reward that goes with its next state errs together with the row, which independent parts would miss."""
-        if self.problem.horizon > 1 and len(steps.count) and (steps.next_state >= 0).all() and np.ptp(steps.reward):
+        if self.problem.has_moves and len(steps.count) and (steps.next_state >= 0).all() and np.ptp(steps.reward):
             cell = groups(steps.stage, steps.state, steps.action)
             if dependence(cell, steps.next_state, steps.reward / np.ptp(steps.reward), steps.count).log_odds > LOG_ODDS:
                 return payoffs_of(steps, self.problem.states)
@@ -162,14 +166,20 @@ class LogModel:
     def shared_stages(self) -> bool:
         return all(part.hierarchy.tree == SHARED for part in self.parts.values())
 
+    def words(self, part: str) -> str:
+        return _WORDS[part].format(self.problem.objective.noun)
+
     @property
     def description(self) -> list[str]:
-        staged = ", ".join(WORDS[name] for name, part in self.parts.items() if part.hierarchy.tree != SHARED)
+        objective = self.problem.objective
+        staged = ", ".join(self.words(name) for name, part in self.parts.items() if part.hierarchy.tree != SHARED)
         return [
             f"Stages may differ in their {' and '.join(staged.rsplit(', ', 1))}."
             if staged
-            else "Stages share their parameters.",
-            "Rewards are taken to lie from {:.4g} to {:.4g}.".format(*self.bounds.single),
+            else f"{'All steps' if objective.infinite else 'Stages'} share their parameters.",
+            "{}s are taken to lie from {:.4g} to {:.4g}.".format(
+                objective.noun.title(), *objective.signed_range(self.bounds.single)
+            ),
         ]
 
     @property

@@ -10,10 +10,10 @@ import numpy as np
 
 from bayes_pips.inference.estimate import Estimate, Moments
 from bayes_pips.inference.pooled.hierarchy import AXES, SHARED
-from bayes_pips.inference.pooled.model import LOG_ODDS, REWARDS, WORDS, LogModel
+from bayes_pips.inference.pooled.model import LOG_ODDS, REWARDS, LogModel
 from bayes_pips.inference.pooled.rows import MeanRows, RowPosterior, dirichlet
 from bayes_pips.inference.samplers import batch_size
-from bayes_pips.mdp.planning import NestedRows, Parameters, Structure
+from bayes_pips.mdp.planning import NestedRows, Parameters
 
 
 class PooledPosterior:
@@ -26,7 +26,7 @@ class PooledPosterior:
             name: RowPosterior(part.hierarchy, self._counts[name][:, -1], generator)
             for name, part in model.parts.items()
         }
-        self.structure = Structure(problem.initial, np.array(problem.available))  # type: ignore[arg-type]
+        self.structure = problem.objective.structure(problem.initial, np.array(problem.available))
         self.stages_differ = any(
             part.hierarchy.tree != SHARED and (part.log_odds is None or part.log_odds > LOG_ODDS)
             for part in model.parts.values()
@@ -77,11 +77,11 @@ class PooledPosterior:
     def description(self) -> list[str]:
         lines = [self.model.description[0]]
         for name, part in self.parts.items():
-            if name != "transitions" or self.model.problem.horizon > 1:
+            if name != "transitions" or self.model.problem.has_moves:
                 steps = (np.median(state.concentration) * self.model.parts[name].noise for state in part.states[1:])
                 pulls = (
                     f"{float(f'{own:.2g}'):,g} among {AXES[axis]}s"
                     for axis, own in zip(part.hierarchy.tree, steps, strict=True)
                 )
-                lines.append(f"In steps' worth, the {WORDS[name]} are pooled by {', '.join(pulls)}.")
+                lines.append(f"In steps' worth, the {self.model.words(name)} are pooled by {', '.join(pulls)}.")
         return lines + self.model.description[1:]

@@ -79,7 +79,7 @@ class Bounds(NamedTuple):
     def of(cls, statistics: Statistics, steps: LoggedSteps, cell: np.ndarray, reward_std: float | None) -> "Bounds":
         """What is not declared is [0, 1], widened to hold the log. `cell` numbers the steps' (state, action)."""
         problem, knots = statistics.problem, knots_of(steps, reward_std)
-        declared = getattr(statistics, "range_declared", problem.reward_range != (0, 1))
+        declared = getattr(statistics, "range_declared", problem.reward_range != problem.objective.default_range)
         low, high = problem.reward_range
         bounds = getattr(statistics, "reward_bounds", None)
         single = bounds or (min(low, float(knots[0])), max(high, float(knots[-1])))
@@ -91,9 +91,10 @@ class Bounds(NamedTuple):
         std = reward_std or np.sqrt(scatter.sum() / max(np.maximum(count - 1, 0).sum(), 1))
         slack = 6 * np.maximum(std, np.sqrt(scatter / count)) / np.sqrt(count) + 1e-9 * (high - low)
         if (outside := np.maximum(low - means, means - high) > slack).any():
-            first = outside[cell].argmax()
+            first, objective = outside[cell].argmax(), problem.objective
             raise ValueError(
-                f"The mean reward at {problem.labels.cell(None, steps.state[first], steps.action[first])} "
-                f"is {means[cell[first]]:g}, outside the declared range {problem.reward_range}. Widen reward_range."
+                f"The mean {objective.noun} at {problem.labels.cell(None, steps.state[first], steps.action[first])} "
+                f"is {objective.signed(means[cell[first]]):g}, outside the declared range "
+                f"{objective.signed_range(problem.reward_range)}. Widen reward_range."
             )
         return cls(single, (low, high), (low, high))

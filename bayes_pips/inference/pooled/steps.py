@@ -38,6 +38,13 @@ def dealt(steps: LoggedSteps, shares: np.ndarray, generator: np.random.Generator
     return steps, np.append(generator.choice(len(shares), len(single), p=shares), block)[steps.episode]
 
 
+def in_pieces(steps: LoggedSteps, pieces: int) -> LoggedSteps:
+    """With long episodes cut, so that there are about so many or more. Without a horizon, each piece is an episode."""
+    length = max(int(steps.count.sum()) // pieces, 1)
+    place = np.arange(len(steps.episode)) - _first_rows(steps)[steps.episode]
+    return steps._replace(episode=np.cumsum(place % length == 0) - 1)
+
+
 def _first_rows(steps: LoggedSteps) -> np.ndarray:
     return np.flatnonzero(np.diff(steps.episode, prepend=-1))
 
