@@ -4,6 +4,8 @@ import signal
 import tempfile
 from importlib.metadata import version
 
+import pytest
+
 # A suite that is started in the background inherits an ignored SIGINT, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -22,8 +24,18 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
 
+# These files run their compiled code for long.
+_LONG_RUNNING = ("real_size", "regret", "reproduction", "simulate", "examples")
 # These files take longest. They go first, so that no core idles at the end.
 _SLOWEST = ("priors", "structured", "error_probability", "real_size", "sparse", "stored", "study", "identify", "sweep")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _optimised_only_where_it_pays(request):
+    """Most tests spend far longer compiling than running, and XLA compiles a third quicker if it does not optimise."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", request.path.stem.removeprefix("test_") not in _LONG_RUNNING)
 
 
 def pytest_collection_modifyitems(items):

@@ -141,7 +141,9 @@ def scaled_to(case, log_prob, rounds=6):
     factor = 1.0
     for _ in range(rounds):
         scaled = case.scaled(factor)
-        found = bp.error_probability(scaled.posterior(), case.policy, epsilon=case.epsilon, target_stderr=0.1)
+        found = bp.error_probability(
+            scaled.posterior(), case.policy, epsilon=case.epsilon, target_stderr=0.1, progress=False
+        )
         if abs(found.log_prob / log_prob - 1) < 0.15 or not np.isfinite(found.log_prob):
             break
         factor *= np.clip((1 - log_prob) / (0.5 - found.log_prob), 0.05, 100)

@@ -220,7 +220,9 @@ def test_episodes_end_by_chance_and_results_are_in_costs(runs, tmp_path):
 
 
 def test_sharp_pips_nears_the_optimal_rate(runs):
-    rates = bp.contraction(runs, **QUIET)["rate"].median("seed").squeeze() / bp.lower_bound(machine(), **QUIET).gamma
+    curve, bound = bp.contraction(runs, **QUIET), bp.lower_bound(machine(), **QUIET)
+    rates = curve["rate"].median("seed").squeeze() / bound.gamma
+    assert bp.plot_contraction(curve, bound=bound).lines[-1].get_ydata()[0] == bound.gamma
     assert max(0.8, rates.sel(agent="Uniform")) < rates.sel(agent="SharpPIPS") < 1.25
 
 

@@ -36,12 +36,18 @@ class Learner(Part):
 
 
 class BestResponse(Learner):
-    """Plays the policy that earns most exploration reward under a posterior draw of the transitions."""
+    """Plays the policy that earns most exploration reward under a posterior draw of the transitions.
+
+    Without a horizon, the draw is moved halfway to the posterior mean.
+    """
 
     def respond(
         self, state: Any, knowledge: Knowledge, reward: Gains, episode: Array, key: PRNGKeyArray
     ) -> tuple[Gains, Any]:
         structure, rows = knowledge.structure.of_visits, knowledge.draw(key).transitions
+        if structure.criterion.infinite and not knowledge.restricted:
+            # An episode repeats its choices many times, so chasing a draw's unseen outcomes would waste many steps.
+            rows = (rows + knowledge.belief().mean().transitions) / 2
         return 1.0 * choices(structure, optimal_policy(structure, Parameters(rows, reward))), state
 
 

@@ -128,7 +128,7 @@ class _AmongCells(Adversary):
         cells = _without_far_depths(model.cells, mdp, epsilon)
         super().__init__(mdp, Knowledge.before_data(cells, model.problem, mdp.likelihood_std), policy, epsilon)
         size, self.harmonic, self.countless = self._belief.size, epsilon == 0, epsilon > 0
-        self._slots = slot_count(self._event, size)
+        self._slots, self._swept = slot_count(self._event, size), 0
         self._room = int(np.clip(_REMEMBERED_ENTRIES // size, self._slots, 2048))
         self._known = _Remembered(
             Modes.empty(0, size, np), np.zeros((0, self._pooled(mdp.staged_available).size)), np.zeros(0)
@@ -144,8 +144,12 @@ class _AmongCells(Adversary):
         if not care:
             return slots // 6, effort
         # The allocation has evened out the known modes, and a crowd of those would keep new kinds from breeding.
-        cells = 2**30 if care == Care.EXHAUSTIVE else slots if len(self._known.ages) else 2 * slots
-        return 2, effort._replace(sweep=True, longest_sweep=cells, patiences=3 - 2 * (care == Care.EXHAUSTIVE))
+        effort = effort._replace(sweep=True, first_cell=self._swept)
+        if care == Care.EXHAUSTIVE:
+            return 2, effort._replace(longest_sweep=2**30)
+        # Each search takes up the cells where the last one left off.
+        self._swept += 2 * slots
+        return 2, effort._replace(longest_sweep=2 * slots, patiences=3)
 
     def _search(self, imagined: Knowledge, allocation: Any, accuracy: float, care: Care) -> tuple[Cuts, float, Any]:
         belief, event, *_ = self._prepare(imagined)

@@ -43,8 +43,9 @@ class Effort(NamedTuple):
     """How hard to search. The fields are traced, so changing them does not recompile."""
 
     sweep: Any = True
-    # With ε > 0, the most cells to start from.
+    # With ε > 0, the most cells to start from, and the rank of the first.
     longest_sweep: Any = 256
+    first_cell: Any = 0
     patience: Any = 32
     iterations: Any = 16
     tolerance: Any = 1e-3

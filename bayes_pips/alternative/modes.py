@@ -72,7 +72,7 @@ def search(key: PRNGKeyArray, belief: Belief, event: Event, starts: Modes, effor
 
         def from_sweep() -> tuple[Point, Deviation]:
             if not event.exact:
-                return at_extreme(centre, index - given), jnp.int32(-1)
+                return at_extreme(centre, (index - given + effort.first_cell) % sweep.count), jnp.int32(-1)
             kind, position = jnp.divmod(index - given - sweep.length, jnp.maximum(sweep.again, 1))
             kind, position = jnp.where(kind < 0, 0, kind + 1), jnp.where(kind < 0, index - given, position)
             return extremes[kind], sweep.order[kind, position].astype(jnp.int32)

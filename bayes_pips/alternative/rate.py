@@ -115,7 +115,7 @@ def setting_of(mdp: MDP, model: Model, epsilon: float, policy: np.ndarray) -> st
     reach = staged_solution(mdp).reachable
     parts: Any = (mdp.staged_rewards, mdp.initial, mdp.likelihood_std, epsilon, np.where(reach, policy, 0))
     parts += (
-        *(transitions := entries(mdp.outcomes.by_next_state(), len(policy)))[0],
+        *(transitions := entries(mdp.outcomes.by_next_state(), mdp.stages))[0],
         transitions[1],
         *entries(prior.concentration)[0],
         prior.reward_low,

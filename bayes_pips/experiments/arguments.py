@@ -51,7 +51,7 @@ def require_room_to_record(runs: int, checkpoints: int, arrays: float, remedy: s
 
 def require_countable_steps(mdp: MDP, episodes: int) -> None:
     """Without a horizon, one transition may be counted many times an episode."""
-    if mdp.objective.infinite and episodes * mdp.objective.steps(1) > 1e9:
+    if mdp.objective.infinite and not mdp.outcomes.terminated.any() and episodes * mdp.objective.steps(1) > 1e9:
         most = 1e9 * (1 - mdp.discount)
         raise ValueError(f"An episode lasts 1/(1 − γ) steps on average, so at most {most:,.0f} can be recorded.")
 

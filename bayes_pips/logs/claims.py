@@ -67,11 +67,10 @@ class Quantity:
         return math.nan if self.withheld else min(chances)
 
     def __repr__(self) -> str:
-        return (
-            f"{self.value:.4g} ("
-            + ("no interval: a check failed" if self.withheld else "90%: {:.4g} to {:.4g}".format(*self.interval()))
-            + ")"
+        value, low, high = (
+            f"{each:.4g}" if abs(each) < 9999 else f"{each:,.0f}" for each in (self.value, *self.interval())
         )
+        return f"{value} ({'no interval: a check failed' if self.withheld else f'90%: {low} to {high}'})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
