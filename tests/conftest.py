@@ -24,10 +24,21 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
 
-# These files run their compiled code for long.
-_LONG_RUNNING = ("real_size", "regret", "reproduction", "simulate", "examples")
+# These files run their compiled code for long, or compare its last digits with those of other processes.
+_LONG_RUNNING = ("real_size", "regret", "reproduction", "simulate", "live", "sweep", "examples")
 # These files take longest. They go first, so that no core idles at the end.
-_SLOWEST = ("priors", "structured", "error_probability", "real_size", "sparse", "stored", "study", "identify", "sweep")
+_SLOWEST = (
+    "priors",
+    "structured",
+    "error_probability",
+    "real_size",
+    "discounted",
+    "sparse",
+    "stored",
+    "study",
+    "identify",
+    "sweep",
+)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -107,16 +107,17 @@ def test_rewards_at_the_ends_of_levels_of_varying_length():
 def test_the_observed_return_is_the_mean_return_and_allows_for_episodes_cut_short():
     mdp = FAMILIES["by_transition_200"].mdp(0)
     log = simulate_log(mdp, behaviour := with_random_actions(mdp, 1.0), 3000, 0)
-    returns, found = log.groupby("episode")["reward"].sum(), observed_return(steps_of(bp.read_episodes(log), None))
+    returns, problem = log.groupby("episode")["reward"].sum(), mdp.problem
+    found = observed_return(steps_of(bp.read_episodes(log), None), problem)
     assert found == pytest.approx((returns.mean(), returns.sem(), 2999))
-    cut = observed_return(steps_of(bp.read_episodes(log[(log["step"] < 2) | (log["episode"] % 2 == 0)]), None))
+    cut = observed_return(steps_of(bp.read_episodes(log[(log["step"] < 2) | (log["episode"] % 2 == 0)]), None), problem)
     assert cut.value == pytest.approx(behaviour_value(mdp, behaviour), abs=4 * cut.stderr) and cut.stderr > found.stderr
 
 
 def test_the_markov_check_finds_a_hidden_state_and_nothing_else():
     def failures(strength):
-        logs = (steps_of(bp.read_episodes(hidden_state(seed, strength)), None) for seed in range(20))
-        return sum(not markov_check(steps, 6, True).passed for steps in logs)
+        logs = (bp.read_episodes(hidden_state(seed, strength)) for seed in range(20))
+        return sum(not markov_check(steps_of(log, None), log.problem, True).passed for log in logs)
 
     assert failures(1.0) >= stats.binom.ppf(0.005, 20, 0.9) and failures(0.0) <= 2
 

@@ -82,7 +82,7 @@ def test_another_encoding_must_be_named(read, tmp_path):
         ("", "no header"),
         (HEADER, "no rows"),
         ("\n".join(ROWS), "no column for state"),
-        (CLEAN.replace("reward", "cost"), "columns={'reward'"),
+        (CLEAN.replace("reward", "profit"), "columns={'reward'"),
         (CLEAN.replace("reward", "reward,r"), "'reward', 'r' could each be reward"),
         ("\n".join([ROWS[0], HEADER, *ROWS[1:]]), "Row 1 looks like data"),
         (CLEAN + CLEAN, "row 8, column 'probability'"),
