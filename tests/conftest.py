@@ -9,6 +9,9 @@ import pytest
 # A suite that is started in the background inherits an ignored SIGINT, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# The commands must not fill the cache of whoever runs the tests.
+os.environ["BAYES_PIPS_CACHE"] = ""
+
 # Tracing makes millions of objects, and by default the collector goes over all of them again and again.
 gc.set_threshold(50_000, 20, 100)
 

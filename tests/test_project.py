@@ -13,6 +13,7 @@ LAYERS = [
     "memory",
     "progress",
     "precision",
+    "cache",
     "tracing",
     "parallel",
     "mdp",

@@ -17,6 +17,7 @@ from bayes_pips.alternative.likeliest import Alternatives, likeliest_alternative
 from bayes_pips.alternative.margins import Margins
 from bayes_pips.alternative.modes import compiled_search, slot_count
 from bayes_pips.alternative.probability import prepare
+from bayes_pips.alternative.ties import Truth
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.conjugate import ConjugatePrior
 from bayes_pips.inference.density import Density
@@ -54,10 +55,10 @@ class Adversary:
     # cells; and whether they are whole policies among independent cells, which are far too many to list.
     harmonic = countless = False
 
-    def __init__(self, mdp: MDP, prior: Knowledge, policy: np.ndarray, epsilon: float) -> None:
-        solution = staged_solution(mdp)
+    def __init__(self, mdp: MDP, prior: Knowledge, truth: Truth, epsilon: float) -> None:
+        solution, policy = staged_solution(mdp), truth.policy
         self._mdp, self.prior, self.policy, self._generator = mdp, prior, policy, seeded(0)
-        self._prepare = lambda data: prepare(data, 1.0, policy, epsilon, epsilon == 0, solution.reachable)
+        self._prepare = lambda data: prepare(data, 1.0, policy, epsilon, epsilon == 0, solution.reachable, truth.tied)
         self._belief, self._event, self.impossible, _ = self._prepare(prior)
         self.tested = jax.device_get(self._event).deviations.any(-1)
         if epsilon > 0 and (loss := solution.value - expected_return(mdp, policy)) > epsilon - solution.tolerance:
@@ -124,10 +125,12 @@ class _AmongCells(Adversary):
     It remembers more modes than one search has room for. Each search starts from those that look lowest or are stale.
     """
 
-    def __init__(self, mdp: MDP, model: Model, policy: np.ndarray, epsilon: float) -> None:
+    def __init__(self, mdp: MDP, model: Model, truth: Truth, epsilon: float) -> None:
         cells = _without_far_depths(model.cells, mdp, epsilon)
-        super().__init__(mdp, Knowledge.before_data(cells, model.problem, mdp.likelihood_std), policy, epsilon)
-        size, self.harmonic, self.countless = self._belief.size, epsilon == 0, epsilon > 0
+        super().__init__(mdp, Knowledge.before_data(cells, model.problem, mdp.likelihood_std), truth, epsilon)
+        # Every path through tied actions is an alternative of its own.
+        size, self.countless = self._belief.size, epsilon > 0 or truth.ties > 0
+        self.harmonic = not self.countless
         self._slots, self._swept = slot_count(self._event, size), 0
         self._room = int(np.clip(_REMEMBERED_ENTRIES // size, self._slots, 2048))
         self._known = _Remembered(
@@ -136,8 +139,8 @@ class _AmongCells(Adversary):
 
     def _effort(self, event: Event, accuracy: float, care: Care) -> tuple[int, Effort]:
         """How many of the known modes to follow, and how hard to look for others."""
-        slots = self._slots
-        if event.exact:
+        slots = min(self._slots, 128) if self.countless else self._slots
+        if not self.countless:
             effort = Effort.thorough(event) if care else Effort(sweep=False, patience=0)
             return slots, effort._replace(iterations=40, tolerance=accuracy, overshoot=True)
         effort = Effort.among_many(slots if care else slots // 4, accuracy)._replace(overshoot=True)
@@ -227,8 +230,8 @@ class _KnownNoise(FullTarget):
 class _WithinModel(Adversary):
     """For any other prior. The alternatives are the MDPs that its own coordinates give."""
 
-    def __init__(self, mdp: MDP, model: Model, policy: np.ndarray, epsilon: float) -> None:
-        super().__init__(mdp, model.knowledge(mdp.likelihood_std), policy, epsilon)
+    def __init__(self, mdp: MDP, model: Model, truth: Truth, epsilon: float) -> None:
+        super().__init__(mdp, model.knowledge(mdp.likelihood_std), truth, epsilon)
         self._program, self.impossible = model.program, not self.tested.any()
         self._closest: Normal | None = None
         self._found: Alternatives | None = None
@@ -261,5 +264,5 @@ def _divergences_in_model(target: FullTarget, truth: Parameters, positions: jax.
     return jax.vmap(lambda mdp: _cut(target.knowledge, truth, mdp, 1e-300))(mdps), mdps
 
 
-def adversary_for(mdp: MDP, model: Model, policy: np.ndarray, epsilon: float) -> Adversary:
-    return (_AmongCells if model.full_support else _WithinModel)(mdp, model, policy, epsilon)
+def adversary_for(mdp: MDP, model: Model, truth: Truth, epsilon: float) -> Adversary:
+    return (_AmongCells if model.full_support else _WithinModel)(mdp, model, truth, epsilon)

@@ -135,8 +135,10 @@ def _moved(key: PRNGKeyArray, path: _Path, particles: _Particles, beta: Any, siz
         # Modes differ in the step that suits them.
         steps = sizes * 2 ** jax.random.uniform(size_key, minval=-1, maxval=0.5)
         here = factor_from(position, margin, slopes)
-        position, kept, chance = hamiltonian_move(move_key, belief, factor, position, here, steps, leaps)
-        return _Particles(position, *kept, component, guided), chance
+        position, (mixture, margin, slopes), chance = hamiltonian_move(
+            move_key, belief, factor, position, here, steps, leaps
+        )
+        return _Particles(position, mixture, margin, slopes, component, guided), chance
 
     return jax.lax.map(one, (jax.random.split(key, len(particles.margins)), particles))
 

@@ -1,6 +1,7 @@
 """Draws from the posterior given that a policy is not good enough."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,6 +12,7 @@ from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.probability import estimate
 from bayes_pips.checks import number
 from bayes_pips.inference.base_posterior import Posterior
+from bayes_pips.inference.draws import Drawn
 from bayes_pips.inference.resampling import systematic_resample
 from bayes_pips.inference.samplers import seeded
 from bayes_pips.precision import in_float64
@@ -41,13 +43,11 @@ def sample_alternatives(
         warnings.warn(f"These draws may not represent the alternative set: {found.doubt}.", stacklevel=3)
     order = generator.permutation(len(found.points))
     chosen = generator.permutation(order[systematic_resample(softmax(found.log_weights[order]), draws, generator)])
-    points = found.points[chosen]
-    return posterior.labelled(
-        found.decode(points),
-        epsilon=epsilon,
-        log_prob=found.log_prob,
-        stderr=found.stderr,
-        reliable=int(not found.doubt),
-        doubt=found.doubt,
-        ess=float(min(draws**2 / (np.bincount(chosen) ** 2).sum(), found.ess)),
-    )
+    attrs: dict[str, Any] = {
+        "epsilon": epsilon,
+        "log_prob": found.log_prob,
+        "stderr": found.stderr,
+        "reliable": int(not found.doubt),
+    }
+    attrs |= {"doubt": found.doubt, "ess": float(min(draws**2 / (np.bincount(chosen) ** 2).sum(), found.ess))}
+    return posterior.labelled(Drawn(found.decode(found.points[chosen]), 1, attrs, {}))

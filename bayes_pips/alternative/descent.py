@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from bayes_pips.alternative.event import Deviation, Event
-from bayes_pips.alternative.tilting import Tilted, divergence, dot, greatest_height, origin, tilt_to
+from bayes_pips.alternative.tilting import Tilted, covariance, divergence, dot, greatest_height, origin, tilt_to
 from bayes_pips.inference.belief import Belief, Point
 from bayes_pips.mdp.planning import Parameters
 
@@ -63,6 +63,8 @@ class Effort(NamedTuple):
     @classmethod
     def thorough(cls, event: Event) -> "Effort":
         # With ε > 0 the modes are whole policies, which only perturbation finds.
+        if event.tied is not None:
+            return cls(patience=64, iterations=40)
         return cls(patience=48 if event.exact else 128)
 
     @classmethod
@@ -132,9 +134,14 @@ def descend(
             # A step that went further into Alt than it aimed is no cycle, and the next may do so again.
             gaining = (margin > 2 * aim) & (effort_spent < previous) & (not event.exact)
             share = jnp.where((count < 2) | gaining, 1, jnp.where(count < 6, 0.6, 0.3))
+            short = aim - margin
+            if event.tied is not None:
+                at_ridge = (tilted.strength > 0) & (short > 0)
+                share = jnp.where(at_ridge, _share_of_new(belief, tilted, direction, gradient, short), share)
+                short *= jnp.where(at_ridge, share, 1)
             averaged = jax.tree.map(lambda old, new: old + share * (new - old), direction, gradient)
             here = dot(averaged, parameters)
-            target = within_reach(belief, averaged, here, here - margin + aim)
+            target = within_reach(belief, averaged, here, here + short)
             shift = jnp.abs(target - dot(averaged, centre_parameters))
             precision = jnp.maximum(0.2 * effort.tolerance * shift, 0.05 * jnp.minimum(jnp.abs(target - here), shift))
             return tilt_to(belief, averaged, target, tilted.strength, precision, 0.2 * effort.tolerance), averaged
@@ -163,6 +170,18 @@ def descend(
     usable = arrived & jnp.isfinite(cost) & (jnp.abs(tilted.tilt).max() < MAX_TILT)
     cost = jnp.where(usable, cost + jnp.maximum(shortfall, 0), jnp.inf)
     return Modes(cost, deviation, tilted.strength, margin, tilted.tilt, tilted.mean)
+
+
+def _share_of_new(belief: Belief, tilted: Tilted, old: Parameters, new: Parameters, short: Array) -> Array:
+    """A deviation has to beat every tied action at once, so its likeliest point lies on a ridge between their margins.
+
+    This is the new gradient's share in the cheapest tilt that gains `short` along it, and loses nothing along the old.
+    """
+    olds, both, news = (
+        covariance(belief, tilted.mean, tilted.tilt, *pair) for pair in ((old, old), (old, new), (new, new))
+    )
+    added = short / jnp.maximum(news - both**2 / olds, 1e-12 * news)
+    return jnp.nan_to_num(added / (added + jnp.maximum(tilted.strength - added * both / olds, 0)), nan=1)
 
 
 def roughly_likeliest(belief: Belief, event: Event, draw: Parameters) -> Parameters:

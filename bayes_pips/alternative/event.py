@@ -21,6 +21,7 @@ from bayes_pips.mdp.planning import (
     occupancy,
     outcome_values,
     plan,
+    pool_stages,
     push,
     reachable,
     row_gradient,
@@ -45,6 +46,10 @@ def _largest_reward(knowledge: Knowledge, own: Bool[Array, "stage state action"]
     return jnp.where(own, size, jnp.maximum(gain, 0)).max()
 
 
+def _accepted(structure: Structure, policy: Array, tied: Any) -> Bool[Array, "stage state action"]:
+    return choices(structure, policy) if tied is None else choices(structure, policy) | tied
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Event:
@@ -54,6 +59,8 @@ class Event:
     action is not greedy for Q* at some (stage, state) in `scope`. At the latest such stage, π is greedy
     everywhere later in scope, so Q* can be replaced by the values of following π in scope and acting
     optimally outside it. Without a horizon that holds too, as a policy that no one step improves is optimal.
+
+    Actions that are `tied` with π's in the true MDP count as π's own, so a draw is in Alt only if another leads them all.
     """
 
     structure: Structure
@@ -61,27 +68,35 @@ class Event:
     scope: Bool[Array, "stage state"]
     threshold: Float[Array, ""]
     exact: bool = field(metadata={"static": True})
+    tied: Bool[Array, "stage state action"] | None = None
 
     @classmethod
-    def of(cls, knowledge: Knowledge, policy: Array, epsilon: Any, exact: bool, known: Array) -> "Event":
+    def of(
+        cls, knowledge: Knowledge, policy: Array, epsilon: Any, exact: bool, known: Array, tied: Any = None
+    ) -> "Event":
         """`known` marks the (stage, state) that the exact event may include."""
         structure, support = knowledge.structure, knowledge.concentration > 0
+        accepted = _accepted(structure, policy, tied)
         if exact:
-            scope = reachable(structure, support, choices(structure, policy)) & known
+            scope = reachable(structure, support, accepted) & known
         else:
             scope = reachable(structure, support, structure.available)
-        largest = _largest_reward(knowledge, scope[..., None] & choices(structure, policy))
+        largest = _largest_reward(knowledge, scope[..., None] & accepted)
         last = 0 if structure.terminal_values is None else jnp.abs(structure.terminal_values).max()
-        return cls(structure, policy, scope, epsilon + _ROUNDING * (structure.steps * largest + last), exact)
+        return cls(structure, policy, scope, epsilon + _ROUNDING * (structure.steps * largest + last), exact, tied)
+
+    @property
+    def accepted(self) -> Bool[Array, "stage state action"]:
+        return _accepted(self.structure, self.policy, self.tied)
 
     @property
     def deviations(self) -> Bool[Array, "stage state action"]:
-        return self.scope[..., None] & self.structure.available & ~choices(self.structure, self.policy)
+        return self.scope[..., None] & self.structure.available & ~self.accepted
 
     @property
     def followed(self) -> Bool[Array, "stage state action"]:
         """The actions open to the policy's side of the comparison."""
-        own = choices(self.structure, self.policy)
+        own = self.accepted
         return jnp.where(self.scope[..., None], own, self.structure.available) if self.exact else own
 
     def _forced(self, deviation: Deviation) -> tuple[Array, Array]:
@@ -143,7 +158,7 @@ class Event:
             margin, sources = (values.q - values.v[..., None]).ravel()[deviation] - self.threshold, 1.0 * place[..., 0]
             own, own_values = greedy(values.q, self.followed), values.v
             if structure.criterion.infinite:
-                return margin, self._gradient_of_one_step(parameters, own, own_values, cell)
+                return margin, self._gradient_of_advantages(parameters, own, own_values, 1.0 * cell)
             rival = jnp.where(place[..., 0], deviation % cell.shape[-1], own).astype(own.dtype)
         else:
             allowed = self._rival_actions(deviation)
@@ -158,17 +173,41 @@ class Event:
         sides = jnp.stack([rival, own]), jnp.stack([values.v, own_values]), jnp.array([1.0, -1.0])
         return margin, jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), sides)[0]
 
-    def _gradient_of_one_step(self, parameters: Parameters, own: Array, values: ByState, cell: Array) -> Parameters:
-        """A stationary rival would deviate at every visit, but an advantage is that of deviating once."""
-        structure, once = self.structure, 1.0 * cell
-        sources = push(structure, parameters.transitions, jnp.zeros((), int), once[0]) - once.sum(-1)
-        first = Parameters(row_gradient(structure, once, values, 1), once)
-        return value_gradient(structure, parameters, own, values, sources, first)
+    def _gradient_of_advantages(
+        self, parameters: Parameters, own: Array, values: ByState, weights: Array
+    ) -> Parameters:
+        """Of their sum with these weights. An advantage is that of deviating once, where a stationary rival would always."""
+        structure, (rows, rewards) = self.structure, parameters
+        onward = jax.lax.map(lambda stage: push(structure, rows, stage, weights[stage]), jnp.arange(len(weights)))
+        if not structure.criterion.infinite:
+            onward = jnp.roll(onward, 1, 0).at[0].set(0)
+        first = Parameters(row_gradient(structure, weights, values, len(rows)), pool_stages(weights, len(rewards)))
+        return value_gradient(structure, parameters, own, values, onward - weights.sum(-1), first)
+
+    def margins(self, parameters: Parameters) -> Float[Array, "margin"]:
+        """A draw is in Alt if any of these is positive: one for each cell with ε = 0, and otherwise one in all."""
+        if self.exact:
+            return jnp.where(self.deviations, self.advantages(parameters), -jnp.inf).ravel()
+        return self.margin(parameters)[None]
+
+    def violation(self, parameters: Parameters, weights: Array, power: int) -> tuple[Array, Parameters]:
+        """Σ (weight × margin)^power / power over the positive `margins`, which is 0 just outside Alt. And its gradient."""
+        if not self.exact:
+            margin, gradient = self.linearise(parameters)
+            excess = jnp.maximum(weights[0] * margin, 0)
+            slope = (excess > 0) * weights[0] * excess ** (power - 1)
+            return excess**power / power, jax.tree.map(lambda part: slope * part, gradient)
+        (q, v), weights = plan(self.structure, parameters, self.followed), weights.reshape(self.deviations.shape)
+        excess = jnp.where(self.deviations, jnp.maximum(weights * (q - v[..., None] - self.threshold), 0), 0)
+        slopes = (excess > 0) * weights * excess ** (power - 1)
+        return (excess**power).sum() / power, self._gradient_of_advantages(
+            parameters, greedy(q, self.followed), v, slopes
+        )
 
     def is_empty(self, knowledge: Knowledge) -> Bool[Array, ""]:
         """True if bounds on the values prove that no MDP in the prior's support is in Alt."""
         structure, support = self.structure, knowledge.concentration > 0
-        own, layout = choices(structure, self.policy), structure.layout
+        own, layout = self.accepted, structure.layout
 
         def extreme(sign: int, rewards: Array, allowed: Array) -> Values:
             def ahead(stage: Any, later: Array) -> Array:

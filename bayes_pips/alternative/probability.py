@@ -31,7 +31,7 @@ from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.posterior import on_every_site
 from bayes_pips.inference.sampled import CollapsedPosterior, SampledPosterior
 from bayes_pips.inference.samplers import seeded
-from bayes_pips.mdp.planning import Parameters, choices, reachable
+from bayes_pips.mdp.planning import Parameters, reachable
 from bayes_pips.precision import compiled, in_float64
 from bayes_pips.progress import counting_steps
 
@@ -70,14 +70,23 @@ class ErrorProbability:
 
 @compiled(static_argnums=4)
 def prepare(
-    knowledge: Knowledge, eta: Any, policy: Any, epsilon: Any, exact: bool, known: Any
+    knowledge: Knowledge, eta: Any, policy: Any, epsilon: Any, exact: bool, known: Any, tied: Any = None
 ) -> tuple[Belief, Event, Any, Any]:
     """The belief, the event, whether it is provably empty, and how many (stage, state) it leaves out."""
     structure = knowledge.structure
-    event = Event.of(knowledge, policy, epsilon, exact, knowledge.visited if known is None else known)
-    reached = reachable(structure, knowledge.concentration > 0, choices(structure, policy))
+    event = Event.of(knowledge, policy, epsilon, exact, knowledge.visited if known is None else known, tied)
+    reached = reachable(structure, knowledge.concentration > 0, event.accepted)
     left_out = reached & ~event.scope & (structure.available.sum(-1) > 1)
     return knowledge.belief(eta), event, event.is_empty(knowledge), left_out.sum()
+
+
+def pruned_question(
+    posterior: Posterior, policy: np.ndarray, epsilon: float, known: Any, tied: Any
+) -> tuple[Pruned, tuple[Any, ...]]:
+    """The part of the posterior that matters, and the last arguments of `prepare` for that part."""
+    pruned = (Pruned.of if isinstance(posterior, ConjugatePosterior) else Pruned)(posterior.knowledge)
+    policy, known, tied = jax.tree.map(lambda table: table[:, pruned.states], (policy, known, tied))
+    return pruned, (policy, epsilon, epsilon == 0, known, tied)
 
 
 def estimate(
@@ -88,6 +97,7 @@ def estimate(
     generator: np.random.Generator,
     *,
     known: np.ndarray | None = None,
+    tied: np.ndarray | None = None,
     method: Method = "auto",
     previous: Estimate | None = None,
 ) -> tuple[Estimate, int]:
@@ -96,11 +106,7 @@ def estimate(
     A search may start where that of the `previous` estimate, under the same model, ended.
     """
     posterior = on_every_site(posterior) if method == "tempering" else posterior
-    pruned = (
-        Pruned.of(posterior.knowledge) if isinstance(posterior, ConjugatePosterior) else Pruned(posterior.knowledge)
-    )
-    policy, known = policy[:, pruned.states], None if known is None else known[:, pruned.states]
-    question = policy, epsilon, epsilon == 0, known
+    pruned, question = pruned_question(posterior, policy, epsilon, known, tied)
     belief, event, empty, left_out = prepare(pruned.knowledge, float(posterior.eta), *question)
     if empty and (posterior.read.full_support or not jax.device_get(event).deviations.any()):
         return Estimate(-np.inf, 0.0, "bounds", 0, np.nan), int(left_out)
@@ -160,10 +166,12 @@ def _estimate(posterior: Posterior, task: _Task) -> Estimate:
     tilted = by_tilting(belief, event, found, goal, generator)
     if method == "tilting":
         return replace(tilted, doubt=tilted.doubt or has_twins * "it cannot cover every path through unvisited states")
+    # Ties narrow Alt to a ridge, which annealing follows at any depth.
+    splits = event.exact and event.tied is None
     beyond_splitting = tilted.log_prob < _SPLITTING_DEPTH or belief.size > _SPLITTING_SIZE
-    if not tilted.doubt or tilted.log_prob < goal.give_up or (event.exact and beyond_splitting):
+    if not tilted.doubt or tilted.log_prob < goal.give_up or (splits and beyond_splitting):
         return tilted
-    second = _split(belief, event, goal, generator) if event.exact else annealed()
+    second = _split(belief, event, goal, generator) if splits else annealed(found)
     # Every method fails by missing part of Alt, so an estimate that is clearly the lower one is wrong.
     if second.doubt or second.log_prob < tilted.log_prob - 3 * np.hypot(second.stderr, tilted.stderr):
         return tilted

@@ -19,7 +19,7 @@ from bayes_pips.alternative.adversaries import Adversary, OutsideClassError, adv
 from bayes_pips.alternative.allocation import Bracket, even_visits, passes
 from bayes_pips.alternative.bundle import by_planning
 from bayes_pips.alternative.cutting_planes import by_cutting_planes
-from bayes_pips.alternative.ties import target_policy
+from bayes_pips.alternative.ties import truth_of
 from bayes_pips.checks import number
 from bayes_pips.inference.model import Model, read_model
 from bayes_pips.inference.priors import Prior
@@ -48,6 +48,9 @@ class LowerBound:
     convex problem. `allocation` is the expected visits per episode that attain it, and `alternative` holds
     the `transitions` and `rewards` of the MDP that is hardest to rule out under that allocation.
 
+    With ε = 0, `ties` counts the decisions with several optimal actions. The alternatives are then the MDPs whose best
+    action, somewhere, is none of those.
+
     If the prior cannot give the true MDP, `gamma` is NaN. `closest` is then the MDP of its class with the least KL
     divergence from the truth under uniformly random actions, with each cell's `divergence`.
     """
@@ -61,6 +64,7 @@ class LowerBound:
     bounds_episodes: bool
     setting: str
     closest: xr.Dataset | None = None
+    ties: int = 0
 
     def episodes(self, delta: float) -> float:
         """log(1/(2.4δ))/Γ_M, which any δ-correct algorithm needs in expectation (Theorem 1).
@@ -72,6 +76,8 @@ class LowerBound:
             reason = (
                 "with epsilon > 0 another policy may be easier to certify"
                 if self.epsilon
+                else "no number of episodes can certify one of several tied actions"
+                if self.ties
                 else "the policy is tested at states that it never reaches"
             )
             warnings.warn(f"This is not a lower bound on episodes: {reason}.", stacklevel=2)
@@ -79,7 +85,8 @@ class LowerBound:
 
     def __repr__(self) -> str:
         low, high = self.bracket
-        return f"LowerBound(gamma={self.gamma:.5g}, bracket=({low:.5g}, {high:.5g}), epsilon={self.epsilon:g})"
+        ties = f", ties={self.ties}" if self.ties else ""
+        return f"LowerBound(gamma={self.gamma:.5g}, bracket=({low:.5g}, {high:.5g}), epsilon={self.epsilon:g}{ties})"
 
 
 def lower_bound(
@@ -145,10 +152,11 @@ def optimal_rate(
             "This is Γ_M with σ known. Having to learn σ makes the optimal rate a little lower.", stacklevel=4
         )
     model.cells.require_matching_stages(mdp)
-    actions, shown = target_policy(mdp, model, policy, epsilon), mdp.objective.shown
-    adversary, setting = adversary_for(mdp, model, actions, epsilon), setting_of(mdp, model, epsilon, actions)
+    truth, shown = truth_of(mdp, model, policy, epsilon), mdp.objective.shown
+    actions = truth.policy
+    adversary, setting = adversary_for(mdp, model, truth, epsilon), setting_of(mdp, model, epsilon, actions)
     try:
-        lower, upper, allocation = _narrowed(mdp, adversary, epsilon == 0, tolerance, deadline)
+        lower, upper, allocation = _narrowed(mdp, adversary, epsilon == 0 and not truth.ties, tolerance, deadline)
     except OutsideClassError as outside:
         closest, nothing = _closest_member(mdp, adversary, outside), np.full(mdp.available.shape, np.nan)
         return LowerBound(
@@ -165,7 +173,8 @@ def optimal_rate(
         alternative=None if hardest is None else _labelled(adversary, hardest, mdp),
         policy=shown(actions),
         epsilon=epsilon,
-        bounds_episodes=epsilon == 0 and not (adversary.tested & ~reached).any(),
+        ties=truth.ties,
+        bounds_episodes=epsilon == 0 and not truth.ties and not (adversary.tested & ~reached).any(),
         setting=setting,
     )
 

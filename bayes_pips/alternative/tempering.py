@@ -28,6 +28,7 @@ from bayes_pips.inference.laplace import (
     normal_at,
     still_fits,
 )
+from bayes_pips.inference.optimisation import dots
 from bayes_pips.inference.reference import Component, Reference
 from bayes_pips.inference.sampled import SampledPosterior
 
@@ -79,7 +80,8 @@ def _restricted(particles: Particles, margins: Margins) -> Particles:
 def _components(margins: Margins, modes: list[Normal], found: Alternatives, count: int) -> list[Component]:
     """Each is the normal approximation on the edge of Alt, and as thin across it as the wall and the fall beyond."""
     components, size = list[Component](), margins.density.size
-    hessians = int(np.clip(_HESSIAN_ENTRIES / size**2, 2, _MAX_HESSIANS))
+    # Differences across a ridge between tied actions would give a spike.
+    hessians = int(np.clip(_HESSIAN_ENTRIES / size**2, 2, _MAX_HESSIANS)) * (margins.event.tied is None)
     for index in np.flatnonzero(found.distinct[:count]):
         point, height, _, normal, multiplier, _ = (column[index] for column in found.peaks)
         lagrangian = partial(_lagrangian, margins, found.deviations[index], multiplier)
@@ -189,6 +191,7 @@ def by_tempering(
 def _part_in_alt(
     margins: Margins, landscape: Landscape, found: Alternatives, generator: np.random.Generator
 ) -> tuple[_Runs, str]:
+    found = found if margins.event.tied is None else _along_ridges(margins, landscape.modes[0], found)
     likely = found.costs < found.least + NEGLIGIBLE + min(max(-landscape.modes[0].log_determinant, 0), NEGLIGIBLE) / 2
     count, doubt = int((likely & (np.cumsum(found.distinct) <= _MAX_COMPONENTS)).sum()), ""
     if not found.settled:
@@ -201,6 +204,19 @@ def _part_in_alt(
     reference = Reference(components)
     wall = _wall(margins, landscape.modes[0], found, count)
     return _Runs(lambda: _restricted(integrate(wall, reference, generator), margins)), doubt
+
+
+def _along_ridges(margins: Margins, mode: Normal, found: Alternatives) -> Alternatives:
+    """A climb sees one tied action's normal at a time. Their weighted sum is what balances the density's slope."""
+    peaks = found.peaks
+    slopes = -margins.density(peaks.points)[1]
+    own, whole = peaks.normals @ mode.root, slopes @ mode.root
+    multipliers = dots(whole, whole) / np.maximum(dots(own, whole), 1e-300)
+    on_edge = (peaks.multipliers > 0) & (dots(own, whole) > 0)
+    normals = np.where(on_edge[:, None], slopes / multipliers[:, None], peaks.normals)
+    return found._replace(
+        peaks=peaks._replace(normals=normals, multipliers=np.where(on_edge, multipliers, peaks.multipliers))
+    )
 
 
 def _is_in_funnel(margins: Margins, mode: Normal, found: Alternatives, best: Component) -> bool:

@@ -70,6 +70,12 @@ def variances(belief: Belief, tilt: Point) -> Point:
     )
 
 
+def covariance(belief: Belief, point: Point, tilt: Point, one: Parameters, other: Parameters) -> Float[Array, ""]:
+    """Of two linear functions of the parameters under a tilt whose mean is `point`, to first order."""
+    pull_back = jax.vjp(belief.parameters, point)[1]
+    return (pull_back(one)[0] * pull_back(other)[0]) @ variances(belief, tilt)
+
+
 def _total(belief: Belief, rows: Array) -> Array:
     return belief.layout.spread(belief.layout.total(rows))
 

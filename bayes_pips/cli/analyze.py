@@ -8,7 +8,7 @@ import click
 
 import bayes_pips as bp
 from bayes_pips.cli.inputs import discount_options, reading_keywords
-from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, plain_messages, save_figure, to_json
+from bayes_pips.cli.outputs import OUTPUT_FILE, check_outputs, json_option, running_command, save_figure, to_json
 
 _ANALYSIS = ("epsilon", "delta", "shared_stages", "only_tried", "reward_std", "enforce_checks", "draws", "seed")
 _EXPORTS = ("export", "export_rule", "export_exploration")
@@ -93,7 +93,7 @@ def analyze(file: Path, **options: Any) -> None:
     from bayes_pips.logs.rendering import as_text
     from bayes_pips.logs.report_data import as_data
 
-    with plain_messages():
+    with running_command():
         check_outputs(str(file), options["plot"], *(options[name] for name in _EXPORTS))
         for path in filter(None, map(options.get, _EXPORTS)):
             require_exportable(path)

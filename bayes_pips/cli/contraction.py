@@ -15,28 +15,29 @@ from typing import Any
 import click
 
 import bayes_pips as bp
+from bayes_pips.cli.contraction_table import Bounds, summary_of, table
 from bayes_pips.cli.inputs import (
     EPISODIC_AGENTS,
     agent_names,
     flat_prior_excess,
     load_mdp,
-    load_prior,
+    load_priors,
     mdp_options,
     prior_flags,
-    prior_options,
+    priors_options,
 )
 from bayes_pips.cli.outputs import (
     OUTPUT_FILE,
     check_outputs,
     folder_option,
     json_option,
-    plain_messages,
+    running_command,
     save_figure,
     to_json,
 )
 
 # The defaults for a small MDP, and for one with more than `_MANY_CELLS`, where an estimate takes seconds.
-_SMALL = {"agents": ("PIPS", "PSRL", "Uniform"), "seeds": 8, "checkpoints": 10}
+_SMALL = {"agents": ("SharpPIPS", "PIPS", "PSRL", "Uniform"), "seeds": 8, "checkpoints": 10}
 _LARGE = {"agents": ("SharpPIPS", "PSRL", "Uniform"), "seeds": 4, "checkpoints": 5, "bound_seconds": 90}
 _MANY_CELLS = 2000
 # A default run is long enough for the optimal rate to reach this log probability, within these limits.
@@ -52,12 +53,12 @@ _USUAL_STEPS = 100
     "--agents",
     "agents",
     multiple=True,
-    help="Repeat, or separate by commas.  [default: PIPS,PSRL,Uniform; if large or endless, SharpPIPS for PIPS]",
+    help="Repeat, or separate by commas.  [default: SharpPIPS,PIPS,PSRL,Uniform; no PIPS if large or endless]",
 )
 @click.option("--episodes", type=int, help="[default: 50/Γ, from 1,000 to 50,000]")
 @click.option("--seeds", type=int, help="[default: 8; on a large MDP, 4]")
 @click.option("--checkpoints", type=int, help="[default: 10; on a large MDP, 5]")
-@prior_options
+@priors_options
 @mdp_options
 @click.option("--bound/--no-bound", default=True, help="Compute the optimal rate Γ.  [default: yes]")
 @click.option("--bound-seconds", type=float, help="Settle for Γ's bracket by then.  [default: on a large MDP, 90]")
@@ -73,15 +74,15 @@ def contraction(source: str, **options: Any) -> None:
     Ctrl-C keeps the episodes played, and says how to go on.
     """
     plot = options["plot"] or Path(f"{Path(source).stem}-contraction.png")
-    with plain_messages():
+    with running_command():
         check_outputs(source, plot, options["save"], options["save_runs"])
         options["agents"] = tuple(agent_names(options["agents"], EPISODIC_AGENTS))
         mdp = load_mdp(source, options)
         options = _with_defaults(mdp, options)
-        curve, bound = _measure(source, mdp, options)
-        summary = _summary(source, mdp, curve, bound) | {"prior": _prior_in_words(options)}
-        summary["plot"] = str(plot) if _write_plot(source, curve, bound, plot) else None
-    click.echo(to_json(summary) if options["as_json"] else _table(summary, mdp))
+        curve, bounds = _measure(source, mdp, options)
+        summary = summary_of(source, mdp, curve, _with_rates(bounds)) | {"prior": _prior_in_words(options)}
+        summary["plot"] = str(plot) if _write_plot(source, curve, bounds, plot) else None
+    click.echo(to_json(summary) if options["as_json"] else table(summary, mdp))
 
 
 def _with_defaults(mdp: "bp.MDP", options: dict[str, Any]) -> dict[str, Any]:
@@ -99,15 +100,15 @@ def _with_defaults(mdp: "bp.MDP", options: dict[str, Any]) -> dict[str, Any]:
 
 def _prior_in_words(options: dict[str, Any]) -> str:
     declared = [key.replace("_", " ") for key in ("declared_support", "shared_stages", "known_rewards") if options[key]]
-    return ", ".join([options["prior"] or "paper", *declared])
+    return ", ".join([*(options["prior"] or ["paper"]), *declared])
 
 
-def _measure(source: str, mdp: "bp.MDP", options: dict[str, Any]) -> tuple[Any, "bp.LowerBound | None"]:
-    from bayes_pips.alternative.ties import require_answerable
+def _measure(source: str, mdp: "bp.MDP", options: dict[str, Any]) -> tuple[Any, Bounds]:
     from bayes_pips.experiments.simulate import Simulation
+    from bayes_pips.inference.model import read_model
 
-    prior = load_prior(mdp, options)
-    model = {"prior": prior, "likelihood": options["likelihood"]}
+    priors = load_priors(mdp, options["prior"] or ["paper"], options)
+    model = {"prior": next(iter(priors.values())), "likelihood": options["likelihood"]}
     agents = {name: getattr(bp.agents, name)(**model) for name in options["agents"]}
     epsilon, episodes, (fewest, most) = options["epsilon"], options["episodes"], _DEFAULT_EPISODES
     if mdp.objective.infinite:
@@ -115,24 +116,31 @@ def _measure(source: str, mdp: "bp.MDP", options: dict[str, Any]) -> tuple[Any, 
         fewest, most = (max(round(limit * min(_USUAL_STEPS * (1 - mdp.discount), 1)), 20) for limit in (fewest, most))
     sizes = {"seeds": options["seeds"], "checkpoints": options["checkpoints"], "epsilon": epsilon}
     Simulation.of(mdp, agents, most if episodes is None else episodes, **sizes)
-    require_answerable(mdp, prior, options["likelihood"], epsilon)
+    for prior in priors.values():
+        read_model(prior, mdp.problem, options["likelihood"]).require_covering(mdp)
     progress = sys.stderr.isatty()
     if progress and options["bound"]:
         click.echo("Computing the optimal rate...", err=True)
     limits = {"epsilon": epsilon, "seconds": options["bound_seconds"], "progress": progress}
-    bound = bp.lower_bound(mdp, **model, **limits) if options["bound"] else None
-    # An MDP outside the prior's class has no optimal rate, as the warning has said.
-    bound = bound if bound and bound.closest is None else None
+    bounds: Bounds = dict.fromkeys(priors)
+    for name in priors if options["bound"] else ():
+        bounds[name] = bp.lower_bound(mdp, **model | {"prior": priors[name]}, **limits)
+    bound = next(iter(_with_rates(bounds).values()))
     if episodes is None:
         episodes = int(float(f"{min(max(_DEFAULT_DEPTH / bound.gamma, fewest), most):.2g}")) if bound else most
     with _kept_on_interrupt(source, options["folder"]) as (folder, finished):
         runs = finished("runs", bp.simulate(mdp, agents, episodes=episodes, folder=folder, progress=progress, **sizes))
         if options["save_runs"]:
             bp.save(runs, options["save_runs"])
-        curve = finished("curve", bp.contraction(runs, progress=progress))
+        curve = finished("curve", bp.contraction(runs, priors=priors if len(priors) > 1 else None, progress=progress))
     if options["save"]:
         bp.save(curve, options["save"])
-    return curve, bound
+    return curve, bounds
+
+
+def _with_rates(bounds: Bounds) -> Bounds:
+    """An MDP outside a prior's class has no optimal rate there, as a warning has said."""
+    return {name: bound if bound and bound.closest is None else None for name, bound in bounds.items()}
 
 
 @contextmanager
@@ -167,62 +175,17 @@ def _kept_on_interrupt(source: str, given: Path | None) -> Iterator[tuple[Path, 
             sys.exit(130)
 
 
-def _write_plot(source: str, curve: Any, bound: "bp.LowerBound | None", path: Path) -> bool:
+def _write_plot(source: str, curve: Any, bounds: Bounds, path: Path) -> bool:
     from matplotlib.figure import Figure
 
     if (curve["log_prob"] == -math.inf).all():
         return False
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    for ax, quantity in zip(figure.subplots(1, 2), ("log_prob", "rate"), strict=True):
-        bp.plot_contraction(curve, bound=bound, quantity=quantity, ax=ax)  # type: ignore[arg-type]
-    figure.axes[1].legend_.remove()  # type: ignore[union-attr]
+    figure, given = Figure(figsize=(12.5, 4.2), layout="constrained"), list(filter(None, bounds.values()))
+    falling = "log_odds" if len(bounds) > 1 else "log_prob"
+    for ax, quantity in zip(figure.subplots(1, 2), (falling, "rate"), strict=True):
+        bp.plot_contraction(curve, bound=given, quantity=quantity, ax=ax)  # type: ignore[arg-type]
+        ax.legend_.remove()  # type: ignore[union-attr]
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.suptitle(f"{Path(source).name}: median of {curve.sizes['seed']} seeds, 10–90% band", parse_math=False)
     save_figure(figure, path)
     return True
-
-
-def _summary(source: str, mdp: "bp.MDP", curve: Any, bound: "bp.LowerBound | None") -> dict[str, Any]:
-    medians = curve[["log_prob", "stderr", "rate"]].median("seed").assign(reliable=curve["reliable"].sum("seed"))
-    return {
-        "source": source,
-        "states": mdp.states,
-        "actions": mdp.actions,
-        "horizon": mdp.horizon,
-        "discount": mdp.discount,
-        "costs": mdp.objective.costs,
-        "optimal_value": bp.solve(mdp).value,
-        "reward_range": list(mdp.objective.signed_range(mdp.reward_range)),
-        "likelihood_std": mdp.likelihood_std,
-        "epsilon": float(curve["epsilon"]),
-        "seeds": curve.sizes["seed"],
-        "gamma": bound and bound.gamma,
-        "gamma_bracket": bound and list(bound.bracket),
-        "curves": medians.to_dataframe().reset_index().to_dict("records"),
-    }
-
-
-def _table(summary: dict[str, Any], mdp: "bp.MDP") -> str:
-    gamma, seeds = summary["gamma"], summary["seeds"]
-    task, best = mdp.objective.in_words(mdp.horizon), "least cost" if mdp.objective.costs else "V*"
-    lines = [
-        "{source}: {states} states, {actions} actions, {task}, {best} = {optimal_value:.6g}, "
-        "σ = {likelihood_std:.3g}, ε = {epsilon:g}".format(**summary, task=task, best=best),
-        f"Prior: {summary['prior']}",
-    ]
-    if gamma:
-        lines.append("Optimal rate Γ = {:.4g} (between {:.4g} and {:.4g})".format(gamma, *summary["gamma_bracket"]))
-    lines += [
-        f"Medians over {seeds} seeds:",
-        "",
-        f"{'agent':<10}{'episodes':>10}{'log Pr':>10}{'s.e.':>7}{'rate':>11}{'rate/Γ':>8}{'reliable':>10}",
-    ]
-    shown = sorted({row["episode"] for row in summary["curves"]})[::-2][:3]
-    for row in summary["curves"]:
-        if row["episode"] in shown:
-            share = f"{row['rate'] / gamma:.2f}" if gamma and math.isfinite(gamma) else "-"
-            lines.append(
-                "{agent:<10}{episode:>10,}{log_prob:>10.2f}{stderr:>7.2f}{rate:>11.3g}".format(**row)
-                + f"{share:>8}{row['reliable']:>{9 - len(str(seeds))}}/{seeds}"
-            )
-    written = f"Wrote {summary['plot']}" if summary["plot"] else "No plot: the error probability is exactly 0."
-    return "\n".join([*lines, "", written])

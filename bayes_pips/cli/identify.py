@@ -26,7 +26,7 @@ from bayes_pips.cli.outputs import (
     check_outputs,
     folder_option,
     json_option,
-    plain_messages,
+    running_command,
     to_json,
 )
 
@@ -60,7 +60,7 @@ def identify(source: str, **options: Any) -> None:
 
     SOURCE is moca, river_swim or combination_lock, a CSV or .npz file, or a Gymnasium id.
     """
-    with plain_messages():
+    with running_command():
         check_outputs(source, None, options["save"])
         name, *others = agent_names([options["agent"]], _AGENTS)
         if others:

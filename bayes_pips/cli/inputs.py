@@ -12,7 +12,14 @@ import click
 import bayes_pips as bp
 
 _BUILT_INS = ("moca", "river_swim", "combination_lock")
-_PRIORS = ("paper", "sparse", "jeffreys", "hierarchical")
+_DECLARED = ("declared_support", "known_rewards", "shared_stages")
+# The built-in priors, and the options that each takes.
+_PRIORS = {
+    "paper": ("concentration", *_DECLARED),
+    "sparse": _DECLARED,
+    "jeffreys": _DECLARED,
+    "hierarchical": _DECLARED[:2],
+}
 _FILE_OPTIONS = ("columns", "ignore", "terminal_states", "decimal", "encoding", "order", "wildcard")
 _OBJECTIVE = ("horizon", "discount", "terminal_values")
 _MDP_OPTIONS = (*_OBJECTIVE, "reward_std", "reward_range", "initial", "env_options", *_FILE_OPTIONS)
@@ -61,14 +68,17 @@ mdp_options = _together(
     click.option("--encoding", help="A file's text encoding.  [default: UTF-8]"),
     click.option("--order", type=click.Choice(["state-first", "action-first"]), help="The axes of an .npz file."),
 )
-prior_options = _together(
-    click.option("--prior", help=f"{', '.join(_PRIORS)}, or a .py file to run.  [default: paper]"),
+_PRIOR_HELP = f"{', '.join(_PRIORS)}, or a .py file to run."
+_prior_settings = _together(
     click.option("--likelihood", default="gaussian", type=click.Choice(["gaussian", "unknown_variance", "bernoulli"])),
     click.option("--concentration", type=float, help="The paper's prior's Dirichlet parameter.  [default: 1]"),
     click.option("--declared-support", is_flag=True, help="The prior knows which transitions are impossible."),
     click.option("--shared-stages", is_flag=True, help="The prior has one set of parameters for all stages."),
     click.option("--known-rewards", is_flag=True, help="The prior knows the rewards."),
 )
+prior_options = _together(click.option("--prior", help=f"{_PRIOR_HELP}  [default: paper]"), _prior_settings)
+_SEVERAL = "Repeat it to score the same runs under each. The agents play under the first.  [default: paper]"
+priors_options = _together(click.option("--prior", multiple=True, help=f"{_PRIOR_HELP} {_SEVERAL}"), _prior_settings)
 
 
 def column_mapping(pairs: Sequence[str]) -> dict[str, str]:
@@ -183,14 +193,28 @@ def refuse_options(given: dict[str, Any], source: str, *names: str) -> None:
 
 
 def load_prior(mdp: "bp.MDP", options: dict[str, Any]) -> Any:
-    name, keys = options["prior"] or "paper", ("concentration", "declared_support", "known_rewards", "shared_stages")
-    given = {key: options[key] for key in keys if options[key] is not None and options[key] is not False}
-    inapplicable = {"paper": [], "hierarchical": ["concentration", "shared_stages"]}.get(name, ["concentration"])
-    refuse_options(given, f"--prior {name}", *(inapplicable if name in _PRIORS else keys))
-    for flag, keyword in (("declared_support", "support"), ("known_rewards", "known_rewards")):
-        if given.pop(flag, False):
-            given[keyword] = mdp
-    return getattr(bp.priors, name)(**given) if name in _PRIORS else bp.read_prior(name)
+    return load_priors(mdp, [options["prior"] or "paper"], options).popitem()[1]
+
+
+def load_priors(mdp: "bp.MDP", names: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
+    """Each takes those of the options that apply to it. A file's goes by its stem, if that is clear."""
+    given = {key: options[key] for key in _PRIORS["paper"] if options[key] is not None and options[key] is not False}
+    unused = [key for key in given if all(key not in _PRIORS.get(name, ()) for name in names)]
+    refuse_options(given, " or ".join(f"--prior {name}" for name in names), *unused)
+    from_mdp, stems = (
+        {"declared_support": "support", "known_rewards": "known_rewards"},
+        [Path(name).stem for name in names],
+    )
+
+    def load(name: str) -> Any:
+        if name not in _PRIORS:
+            return bp.read_prior(name)
+        keys = [key for key in given if key in _PRIORS[name]]
+        return getattr(bp.priors, name)(
+            **{from_mdp.get(key, key): mdp if key in from_mdp else given[key] for key in keys}
+        )
+
+    return {stem if stems.count(stem) == 1 else name: load(name) for name, stem in zip(names, stems, strict=True)}
 
 
 def flat_prior_excess(mdp: "bp.MDP", options: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+import bayes_pips as bp
 from bayes_pips.checks import KeywordError
 
 OUTPUT_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -21,11 +22,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 
 
 @contextmanager
-def plain_messages() -> Iterator[None]:
-    """Show warnings and refusals as sentences, without tracebacks."""
+def running_command() -> Iterator[None]:
+    """Keep compiled code, and show warnings and refusals as sentences, without tracebacks."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         try:
+            bp.cache_compilations()
             yield
         except KeywordError as error:
             raise click.ClickException(error.for_command_line()) from error

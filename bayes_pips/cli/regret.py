@@ -15,7 +15,7 @@ from bayes_pips.cli.outputs import (
     check_outputs,
     folder_option,
     json_option,
-    plain_messages,
+    running_command,
     save_figure,
     to_json,
 )
@@ -61,7 +61,7 @@ def regret(source: str, **options: Any) -> None:
     restarts. UCRL2 takes only --declared-support and --known-rewards from the prior.
     """
     plot = options["plot"] or Path(f"{Path(source).stem}-regret.png")
-    with plain_messages():
+    with running_command():
         check_outputs(source, plot, options["save"])
         names = agent_names(options["agents"] or _AGENTS[:2], _AGENTS)
         if options["discount"] is not None or options["terminal_values"]:

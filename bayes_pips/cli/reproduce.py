@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from bayes_pips.cli.outputs import json_option, plain_messages, save_figure, to_json
+from bayes_pips.cli.outputs import json_option, running_command, save_figure, to_json
 
 _ENVIRONMENTS = ("moca", "river_swim", "combination_lock")
 # The table gives the episodes after which the identification rate stays at this or more.
@@ -33,7 +33,7 @@ def reproduce(
     from bayes_pips.diagnostics.reproduction_plots import plot_reproduction
 
     folder, names = folder or Path("reproduction-quick" if quick else "reproduction"), environments or _ENVIRONMENTS
-    with plain_messages():
+    with running_command():
         reused = {name: reproduction.result_path(folder, name).exists() for name in names}
         results = reproduction.reproduce(
             folder, quick=quick, environments=names, seeds=seeds, progress=sys.stderr.isatty()

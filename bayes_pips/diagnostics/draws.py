@@ -12,13 +12,12 @@ from numpy.typing import ArrayLike
 
 from bayes_pips.alternative.event import Event
 from bayes_pips.inference.base_posterior import Posterior
-from bayes_pips.io.visited import CELL, ROW
+from bayes_pips.inference.draws import at_every_stage
+from bayes_pips.io.visited import CELL
 from bayes_pips.mdp.layout import DENSE
 from bayes_pips.mdp.planning import Parameters, Structure, choices, occupancy, plan, reachable, start_sources
 from bayes_pips.mdp.sparse import as_array
 from bayes_pips.precision import compiled, in_float64
-
-SAMPLE = ("chain", "draw")
 
 # The number of transition probabilities planned over in one compiled call.
 _BATCH_ENTRIES = 2**18
@@ -104,8 +103,7 @@ def plan_draws(posterior: Posterior, draws: xr.DataTree, policy: np.ndarray, rou
     problem = posterior.problem
     # Labelled rows run over all next states, and their mean rewards already hold what comes with a transition.
     known: Any = (problem.initial, problem.available, DENSE, as_array(problem.continuation))
-    rows = draws["posterior"]["transitions"].transpose(*SAMPLE, *ROW).to_numpy()
-    rewards = draws["posterior"]["rewards"].transpose(*SAMPLE, *CELL).to_numpy()
+    rows, rewards = (at_every_stage(draws["posterior"].dataset[name], problem) for name in ("transitions", "rewards"))
     chains, length = rewards.shape[:2]
     size, parts = int(np.clip(_BATCH_ENTRIES // rows[0, 0].size, 1, 256)), []
     for first in range(0, chains * length, size):

@@ -1,4 +1,4 @@
-"""What the plots of priors and of doubt share."""
+"""What the plots share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,12 @@ def panels(count: int, size: tuple[float, float], given: Sequence[Axes] | None, 
     if len(axes) != count:
         raise ValueError(f"This plot needs {count} axes, not {len(axes)}.")
     return axes
+
+
+def literal(text: object) -> str:
+    """A legend would read text between dollars as mathematics, and leave out any that starts with an underscore."""
+    escaped = str(text).replace("$", r"\$")
+    return "\N{ZERO WIDTH SPACE}" * escaped.startswith("_") + escaped
 
 
 def label_rows(ax: Axes, labels: Sequence[object]) -> None:

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from bayes_pips.checks import number
-from bayes_pips.diagnostics.contraction import with_run_dims
 from bayes_pips.diagnostics.figures import panels
+from bayes_pips.diagnostics.scoring import with_run_dims
 from bayes_pips.experiments.records import mdp_of
 from bayes_pips.mdp.solution import solve
 

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from bayes_pips.checks import whole_number
-from bayes_pips.diagnostics.draws import SAMPLE
 from bayes_pips.diagnostics.figures import event_name, label_rows, panels
 from bayes_pips.diagnostics.predictive import PredictiveCheck
+from bayes_pips.inference.draws import SAMPLE
 
 _PREDICTED = {
     "transition_counts": "share of visits",

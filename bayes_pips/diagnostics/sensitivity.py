@@ -8,9 +8,10 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from bayes_pips.checks import number, whole_number
-from bayes_pips.diagnostics.draws import SAMPLE, doubt_about, joined, policy_or_recommended, require_posterior, verdict
+from bayes_pips.diagnostics.draws import doubt_about, joined, policy_or_recommended, require_posterior, verdict
 from bayes_pips.diagnostics.values import values_of
 from bayes_pips.inference.base_posterior import Posterior
+from bayes_pips.inference.draws import SAMPLE
 
 _POWERS = (0.99, 1.01)
 _QUANTITIES = ("optimal_value", "loss")
@@ -37,11 +38,8 @@ def power_sensitivity(
     """
     require_posterior(posterior, "power_sensitivity")
     actions, threshold = policy_or_recommended(posterior, policy), number("threshold", threshold, positive=True)
-    sampled = posterior.sample(whole_number("draws", draws, 2 * _LEAST_DISTINCT), seed, log_densities=True)
+    sampled, densities = posterior.sample_with_densities(whole_number("draws", draws, 2 * _LEAST_DISTINCT), seed)
     values = values_of(posterior, sampled, actions)
-    densities = {
-        part: sampled[f"log_{part}"]["joint"].transpose(*SAMPLE).to_numpy() for part in ("prior", "likelihood")
-    }
     rows = {}
     for name in _QUANTITIES:
         quantity = values[name].to_numpy()

@@ -6,7 +6,6 @@ from numpy.typing import ArrayLike
 
 from bayes_pips.diagnostics.draws import (
     CELL,
-    SAMPLE,
     cell_coords,
     decisions_of,
     doubt_about,
@@ -17,6 +16,7 @@ from bayes_pips.diagnostics.draws import (
     verdict,
 )
 from bayes_pips.inference.base_posterior import Posterior
+from bayes_pips.inference.draws import SAMPLE
 from bayes_pips.io.results import stamp
 
 
@@ -35,7 +35,11 @@ def value_posterior(
     problem = posterior.problem
     coords = {dim: problem.coords[dim] for dim in problem.objective.policy_dims}
     return xr.DataTree.from_dict(
-        {"posterior": values, "constant_data": xr.Dataset({"policy": problem.labelled_policy(actions)}, coords)}
+        {
+            "/": xr.Dataset(attrs=stamp("values")),
+            "posterior": values,
+            "constant_data": xr.Dataset({"policy": problem.labelled_policy(actions)}, coords),
+        }
     )
 
 

@@ -12,7 +12,7 @@ import xarray as xr
 
 from bayes_pips.agents.base import Agent
 from bayes_pips.agents.stopping import StoppingRule
-from bayes_pips.alternative.ties import target_policy
+from bayes_pips.alternative.ties import require_no_ties
 from bayes_pips.checks import error_chance, number
 from bayes_pips.experiments.arguments import checkpoint_list, require_room_to_record, seed_list
 from bayes_pips.experiments.certificate import Certificate, Certifier, check_times, withheld
@@ -108,7 +108,7 @@ class _Identification(EpisodicSetup):
         super().__init__(mdp, agent, **options)
         self.certifier = Certifier(agent, self.model, *map(options.get, ("delta", "epsilon", "stopping", "limit")))  # type: ignore[arg-type]
         self.model.cells.require_matching_stages(mdp)
-        target_policy(mdp, self.model, None, self.certifier.epsilon)
+        require_no_ties(mdp, self.model, self.certifier.epsilon)
         self.system = {"reachable": self.solution.reachable, "correlation": _correlation(mdp, agent.likelihood)}
 
     def new_run(self, seeds: Sequence[int]) -> "_CheckedRun":

@@ -117,7 +117,7 @@ def rebuilt_mdp(horizon: int | None, states: Sequence[Any], actions: Sequence[An
 class _Token(str):
     """A prior that is not conjugate is code, which no file holds. It lives as long as a result with its token."""
 
-    model: Model
+    model: Model | None = None
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
@@ -126,19 +126,19 @@ class _Token(str):
         return str, ("".join(self),)
 
 
-def model_variables(models: Sequence[Model]) -> dict[str, Any]:
-    """Each agent's `Model.cells`. `_stages` is the length of a table's stage axis: 1 if shared, 0 if absent."""
+def model_variables(models: Sequence[Model], along: str = "agent") -> dict[str, Any]:
+    """Each `Model.cells`. `_stages` is the length of a table's stage axis: 1 if shared, 0 if absent."""
     problem, tokens = models[0].problem, np.full(len(models), "", object)
     for index, model in enumerate(models):
-        if not model.is_data:
-            tokens[index] = _Token("code")
-            tokens[index].model = model
+        # NetCDF takes no mix of types.
+        tokens[index] = _Token("" if model.is_data else "code")
+        tokens[index].model = None if model.is_data else model
     variables: dict[str, Any] = {
-        "prior_method": ("agent", [model.method for model in models]),
-        "prior_likelihood": ("agent", [model.problem.likelihood for model in models]),
-        "prior_fills_outline": ("agent", [model.full_support for model in models]),
+        "prior_method": (along, [model.method for model in models]),
+        "prior_likelihood": (along, [model.problem.likelihood for model in models]),
+        "prior_fills_outline": (along, [model.full_support for model in models]),
         # Without the fast path, xarray would turn the tokens into plain text.
-        "prior_token": xr.Variable("agent", tokens, fastpath=True),
+        "prior_token": xr.Variable(along, tokens, fastpath=True),
     }
     large = problem.available.size * problem.states > sparse.DENSE_ENTRIES
     for name, dims in _PRIOR_FIELDS.items():
@@ -147,19 +147,19 @@ def model_variables(models: Sequence[Model]) -> dict[str, Any]:
             for model in models
         ]
         shape = (*problem.available.shape, problem.states)[: len(dims)]
-        variables[f"prior_{name}_stages"] = ("agent", [0 if table is None else len(table) for table in tables])
+        variables[f"prior_{name}_stages"] = (along, [0 if table is None else len(table) for table in tables])
         if all(table is None for table in tables):
             continue
         if large and dims == ROW:
-            variables |= _listed_tables(f"prior_{name}", tables)
+            variables |= _listed_tables(f"prior_{name}", tables, along)
         else:
             filled = [np.broadcast_to(0.0 if table is None else as_array(table), shape) for table in tables]
-            variables[f"prior_{name}"] = (("agent", *dims), np.stack(filled))
+            variables[f"prior_{name}"] = ((along, *dims), np.stack(filled))
     return variables
 
 
-def _listed_tables(name: str, tables: Sequence[Table | None]) -> dict[str, Any]:
-    """Each agent's nonzero entries, and their flat positions, padded with −1."""
+def _listed_tables(name: str, tables: Sequence[Table | None], along: str) -> dict[str, Any]:
+    """Each table's nonzero entries, and their flat positions, padded with −1."""
     listed = {row: table for row, table in enumerate(tables) if table is not None}
     stored_values = {row: table.values if isinstance(table, SparseTable) else table for row, table in listed.items()}
     shape, dim = (len(tables), max(map(np.count_nonzero, stored_values.values())) or 1), f"{name}_entry"
@@ -170,12 +170,12 @@ def _listed_tables(name: str, tables: Sequence[Table | None]) -> dict[str, Any]:
         values[row, : len(places)] = stored_values[row].flat[places]
     # The coordinate lets results of unequal lengths be joined.
     coordinate = (dim, pd.RangeIndex(shape[1]))
-    return {f"{name}_keys": (("agent", dim), keys), f"{name}_values": (("agent", dim), values), dim: coordinate}
+    return {f"{name}_keys": ((along, dim), keys), f"{name}_values": ((along, dim), values), dim: coordinate}
 
 
 def model_of(one_agent: xr.Dataset, problem: Problem) -> Model:
     """An agent's model. A sampled one that has been through a file has only its `cells`, and no `prior`."""
-    if isinstance(token := stored(one_agent, "prior_token"), _Token):
+    if isinstance(token := stored(one_agent, "prior_token"), _Token) and token.model is not None:
         return token.model
     method, likelihood, fills = (
         np.asarray(stored(one_agent, f"prior_{name}")).item() for name in ("method", "likelihood", "fills_outline")

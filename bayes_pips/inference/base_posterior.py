@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Int
 
 from bayes_pips.checks import whole_number
-from bayes_pips.inference.draws import Draws, draw_log_densities, labelled_draws
+from bayes_pips.inference.draws import SAMPLE, Drawn, draw_log_densities, labelled_draws
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import joint_model, with_noise_site
 from bayes_pips.inference.model import Model, describe
+from bayes_pips.inference.observations import Observations
 from bayes_pips.inference.priors import Prior
+from bayes_pips.io.results import stamp
 from bayes_pips.mdp.planning import Parameters, optimal_policy
 from bayes_pips.mdp.problem import Problem
 from bayes_pips.mdp.statistics import Statistics
@@ -101,12 +103,11 @@ class Posterior:
         """Why the draws cannot be trusted, or "" if they can."""
         return ""
 
-    def _draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
-        """The sites' values, how many chains they are from, and attributes that describe those."""
+    def _draws(self, draws: int, seed: int) -> Drawn:
         raise NotImplementedError
 
-    def _prior_draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
-        """The same, where η is 0."""
+    def _prior_draws(self, draws: int, seed: int) -> Drawn:
+        """`_draws`, where η is 0."""
         return self._draws(draws, seed)
 
     def plain_draws(self, generator: np.random.Generator) -> Iterator[Parameters]:
@@ -127,29 +128,60 @@ class Posterior:
             return self._evidence()
 
     @in_float64
-    def sample(self, draws: int, seed: int = 0, *, log_densities: bool = False, sparse: bool = False) -> xr.DataTree:
+    def sample(
+        self, draws: int, seed: int = 0, *, log_densities: bool = False, full: bool = False, sparse: bool = False
+    ) -> xr.DataTree:
         """Draws of `transitions`, mean `rewards` and the prior's other sites, in a `posterior` group.
 
-        `log_densities` adds the groups `log_prior` and `log_likelihood`, for power scaling. `sparse` lists the
-        possible `transitions` along the dimension `transition`, for an MDP that is too large for dense draws.
+        A site that the stages share has no stage dimension. Draws by NUTS come with `sample_stats`.
+
+        Args:
+            log_densities: Add `log_prior`, `sample_stats` and a pointwise `log_likelihood`, for `loo` and `compare`.
+                That holds draws × observations numbers, each times η.
+            full: Add those, and the groups `prior`, `prior_predictive`, `posterior_predictive` and `observed_data`.
+            sparse: List the possible `transitions` along the dimension `transition`, for a large MDP.
         """
-        self.require_room(draws, sparse)
-        sites, chain_count, attrs = self._draws(draws, seed)
-        tree = self.labelled(sites, chain_count, sparse, **attrs)
-        if log_densities:
-            densities = draw_log_densities(sites, self.read, self.knowledge, self.eta)
-            indices = {dim: tree["posterior"][dim] for dim in ("chain", "draw")}
-            for group, values in zip(("log_prior", "log_likelihood"), densities, strict=True):
-                tree[group] = xr.Dataset({"joint": (tuple(indices), values.reshape(chain_count, -1))}, indices)
+        if not (log_densities or full):
+            self.require_room(draws, sparse)
+            return self.labelled(self._draws(draws, seed), sparse)
+        if sparse:
+            raise ValueError("Only the posterior group can be sparse, so leave out log_densities and full.")
+        tree, densities = self.sample_with_densities(draws, seed)
+        observations, coords = self.observations(tree), {dim: tree["posterior"][dim] for dim in SAMPLE}
+        tree["log_likelihood"] = observations.log_likelihood(self.eta)
+        tree["log_prior"] = xr.Dataset({"joint": (SAMPLE, densities["prior"])}, coords)
+        # Draws that no trajectory made have no momentum, so their energy is the potential alone.
+        joint = sum(densities.values())
+        stats = xr.Dataset({"lp": (SAMPLE, joint), "energy": (SAMPLE, -joint)}, coords)
+        tree["sample_stats"] = stats.assign(tree["sample_stats"].data_vars) if "sample_stats" in tree else stats
+        if full:
+            prior, generator = self.sample_prior(draws, seed + 1), np.random.default_rng([seed, 1])
+            tree["prior"] = prior["posterior"].to_dataset()
+            for kind, own in (("prior", self.observations(prior)), ("posterior", observations)):
+                for name, group in own.groups(own.replicated(generator), kind).items():
+                    tree[name] = group
         return tree
+
+    @in_float64
+    def sample_with_densities(self, draws: int, seed: int) -> tuple[xr.DataTree, dict[str, np.ndarray]]:
+        """Draws, with the log density of the "prior" and of the whole "likelihood" at each."""
+        self.require_room(draws)
+        drawn = self._draws(draws, seed)
+        densities = (
+            part.reshape(drawn.chains, -1)
+            for part in draw_log_densities(drawn.sites, self.read, self.knowledge, self.eta)
+        )
+        return self.labelled(drawn), dict(zip(("prior", "likelihood"), densities, strict=True))
+
+    def observations(self, draws: xr.DataTree) -> Observations:
+        return Observations(self.statistics, self.read, self.reward_std, draws["posterior"].to_dataset())
 
     @in_float64
     def sample_prior(self, draws: int, seed: int = 0) -> xr.DataTree:
         """Draws from the prior, laid out like the posterior's."""
         self.require_room(draws)
         prior = replace(self, eta=0.0, seed=seed)
-        sites, chain_count, attrs = prior._prior_draws(draws, seed)
-        return prior.labelled(sites, chain_count, **attrs)
+        return prior.labelled(prior._prior_draws(draws, seed))
 
     @in_float64
     def recommend(self) -> Int[np.ndarray, "*stage state"]:
@@ -162,10 +194,13 @@ class Posterior:
         size = 16.0 * whole_number("draws", draws) * (rows.size if sparse else dense.size)
         require_memory(size, f"{draws:,} draws", f"{remedy}.")
 
-    def labelled(self, sites: Draws, chains: int = 1, sparse: bool = False, **attrs: Any) -> xr.DataTree:
-        group = labelled_draws(sites, chains, self.knowledge, self.problem, sparse)
-        group.attrs.update(method=self.method, eta=self.eta, likelihood=self.likelihood, **attrs)
-        return xr.DataTree.from_dict({"posterior": group})
+    def labelled(self, drawn: Drawn, sparse: bool = False) -> xr.DataTree:
+        groups = {"posterior": labelled_draws(drawn.sites, drawn.chains, self.knowledge, self.problem, sparse)}
+        groups["posterior"].attrs.update(method=self.method, eta=self.eta, likelihood=self.likelihood, **drawn.attrs)
+        if drawn.stats:
+            stats = {name: (SAMPLE, values.reshape(drawn.chains, -1)) for name, values in drawn.stats.items()}
+            groups["sample_stats"] = xr.Dataset(stats, {dim: groups["posterior"][dim] for dim in SAMPLE})
+        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=stamp("draws"))} | groups)
 
     def __repr__(self) -> str:
         return f"Posterior({self.statistics!r}, prior={describe(self.prior)}, method={self.method!r}, eta={self.eta:g})"

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bayes_pips.inference.base_posterior import Evidence, Posterior
-from bayes_pips.inference.draws import Draws
+from bayes_pips.inference.draws import Drawn, Draws
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import log_marginal
 from bayes_pips.inference.samplers import batch_size, random_key, seeded
@@ -20,8 +19,8 @@ from bayes_pips.precision import compiled
 class ConjugatePosterior(Posterior):
     method, independent_draws = "conjugate", True
 
-    def _draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
-        return self.exact_draws(draws, seeded(seed)), 1, {}
+    def _draws(self, draws: int, seed: int) -> Drawn:
+        return Drawn(self.exact_draws(draws, seeded(seed)), 1, {}, {})
 
     def exact_draws(self, draws: int, generator: np.random.Generator) -> Draws:
         key, batch = random_key(generator), batch_size(self.knowledge.concentration.size)

@@ -46,6 +46,13 @@ class ConjugatePrior:
     def knows_rewards(self) -> bool:
         return np.array_equal(self.reward_low, self.reward_high)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether it favours no row and no mean reward by more than a uniform prior does."""
+        rows = self.concentration if isinstance(self.concentration, np.ndarray) else self.concentration.values
+        weights = [each for each in (rows, self.successes, self.failures) if each is not None]
+        return self.reward_precision is None and all(each.max() <= 1 for each in weights)
+
     @cached_property
     def widths(self) -> Float[np.ndarray, "#stage state action"]:
         """The number of possible next states in each row."""

@@ -1,6 +1,6 @@
 """NumPyro's NUTS on a target, with ArviZ's convergence checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -32,13 +32,15 @@ class Chains:
     ess: float
     divergences: int
     doubt: str
+    # ArviZ's sample statistics, over (chain, draw).
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @compiled()
 def _run(
     key: PRNGKeyArray, target: Target, eta: Array, start: Position, step: Array, metric: Array, adapt: Array
-) -> tuple[Array, ...]:
-    """Warm up, or else draw one block. Gives the positions, their divergences, and the step size and metric."""
+) -> tuple[Any, ...]:
+    """Warm up, or else draw one block. Gives the positions, their statistics, and the step size and metric."""
 
     def potential(position: Position) -> Array:
         log_prior, log_likelihood = target.log_densities(position)
@@ -49,12 +51,14 @@ def _run(
     state = initialise(start, _WARMUP, step_size=step, inverse_mass_matrix=metric, rng_key=key, **options)
     state = state._replace(i=jnp.where(adapt, state.i, _WARMUP), adapt_state=state.adapt_state._replace(step_size=step))
 
-    def advance(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
+    def advance(state: Any, _: None) -> tuple[Any, Any]:
         state = sample(state)
-        return state, (state.z, state.diverging)
+        stats = {"diverging": state.diverging, "energy": state.energy, "lp": -state.potential_energy}
+        stats |= {"n_steps": state.num_steps, "acceptance_rate": state.accept_prob, "step_size": step}
+        return state, (state.z, stats)
 
-    state, (positions, diverging) = jax.lax.scan(advance, state, length=_BLOCK)
-    return positions, diverging, state.adapt_state.step_size, state.adapt_state.inverse_mass_matrix
+    state, (positions, stats) = jax.lax.scan(advance, state, length=_BLOCK)
+    return positions, stats, state.adapt_state.step_size, state.adapt_state.inverse_mass_matrix
 
 
 class Starts(NamedTuple):
@@ -78,8 +82,8 @@ def run_nuts(target: Target, starts: Starts, eta: float, draws: int, generator: 
     for start in starts.positions:
         state: Any = (start, np.float64(0.1), starts.spread**2)
         for rung in [*range(rungs, 0, -1), 0, 0]:
-            positions, _, step, metric = map(
-                np.asarray, _run(random_key(generator), target, eta / _LADDER**rung, *state, True)
+            positions, _, step, metric = jax.device_get(
+                _run(random_key(generator), target, eta / _LADDER**rung, *state, True)
             )
             state = (positions[-1], step[()], np.where(metric > 0, metric, state[2]))
         states.append(state)
@@ -92,16 +96,17 @@ def run_nuts(target: Target, starts: Starts, eta: float, draws: int, generator: 
                 [jax.device_get(_run(random_key(generator), target, float(eta), *state, False)[:2]) for state in states]
             )
             states = [(block[0][-1], *state[1:]) for block, state in zip(blocks[-1], states, strict=True)]
-        chains = _checked(*(np.concatenate([[run[part] for run in block] for block in blocks], 1) for part in (0, 1)))
+        by_chain = (jax.tree.map(lambda *parts: np.concatenate(parts), *own) for own in zip(*blocks, strict=True))
+        chains = _checked(*jax.tree.map(lambda *parts: np.stack(parts), *by_chain))
         if not chains.doubt or wanted >= _MAX_BLOCKS or chains.r_hat > 1.5 or "diverged" in chains.doubt:
             return chains
         wanted *= 2
 
 
-def _checked(positions: np.ndarray, diverging: np.ndarray) -> Chains:
+def _checked(positions: np.ndarray, stats: dict[str, np.ndarray]) -> Chains:
     from arviz_stats.base import array_stats
 
-    by_coordinate = positions.transpose(2, 0, 1)
+    by_coordinate, diverging = positions.transpose(2, 0, 1), stats["diverging"]
     r_hat, ess = float(np.max(array_stats.rhat(by_coordinate))), float(np.min(array_stats.ess(by_coordinate)))
     doubt = ""
     if diverging.mean() > _MAX_DIVERGENT:
@@ -110,4 +115,4 @@ def _checked(positions: np.ndarray, diverging: np.ndarray) -> Chains:
         doubt = f"NUTS's chains disagree (R-hat = {r_hat:.2f})"
     elif not ess >= _MIN_ESS:
         doubt = f"NUTS's effective sample size is only {ess:.0f}"
-    return Chains(positions, r_hat, ess, int(diverging.sum()), doubt)
+    return Chains(positions, r_hat, ess, int(diverging.sum()), doubt, stats)

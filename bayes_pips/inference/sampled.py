@@ -13,7 +13,7 @@ import numpy as np
 from bayes_pips.inference.base_posterior import Evidence, Posterior
 from bayes_pips.inference.chains import draw_chains
 from bayes_pips.inference.density import Density
-from bayes_pips.inference.draws import Draws
+from bayes_pips.inference.draws import Drawn, Draws
 from bayes_pips.inference.integration import Mass, integrate
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.laplace import find_modes
@@ -64,20 +64,27 @@ class SampledPosterior(Posterior):
     def doubt(self) -> str:
         return self.chains.doubt
 
-    def _draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
+    def _draws(self, draws: int, seed: int) -> Drawn:
         generator, chains = seeded(seed), self.chains
         if seed != self.seed or draws > chains.positions[..., 0].size:
             chains = self._run_chains(draws, generator)
         if chains.doubt:
             warnings.warn(f"These draws may not represent the posterior: {chains.doubt}.", stacklevel=4)
         attrs = {"r_hat": chains.r_hat, "ess": chains.ess, "divergences": chains.divergences, "doubt": chains.doubt}
-        return self.sites_at(spread_over(chains, draws), generator), 1 if draws % CHAINS else CHAINS, attrs
+        kept = _thinned(chains, draws)
+        stats = {name: values.ravel()[kept] for name, values in chains.stats.items()}
+        if stats:
+            # Thinning must not hide a divergence.
+            stats["diverging"] = np.logical_or.reduceat(chains.stats["diverging"].ravel(), kept)
+        return Drawn(
+            self.sites_at(spread_over(chains, draws), generator), 1 if draws % CHAINS else CHAINS, attrs, stats
+        )
 
-    def _prior_draws(self, draws: int, seed: int) -> tuple[Draws, int, dict[str, Any]]:
+    def _prior_draws(self, draws: int, seed: int) -> Drawn:
         if self.read.has_factor:
             return self._draws(draws, seed)
         generator = seeded(seed)
-        return self.sites_at(self._prior_positions(draws, generator), generator), 1, {}
+        return Drawn(self.sites_at(self._prior_positions(draws, generator), generator), 1, {}, {})
 
     def _prior_positions(self, draws: int, generator: np.random.Generator) -> np.ndarray:
         program = self.target.program
@@ -86,11 +93,11 @@ class SampledPosterior(Posterior):
 
     def plain_draws(self, generator: np.random.Generator) -> Iterator[Parameters]:
         for seed in count(self.seed):
-            sites: Any = self._draws(_PLAIN_DRAWS, seed)[0]
+            sites: Any = self._draws(_PLAIN_DRAWS, seed).sites
             yield Parameters(*(sites[name] for name in CELL_SITES))
 
     def mean(self) -> Parameters:
-        sites = self._draws(_PLAIN_DRAWS, self.seed)[0]
+        sites = self._draws(_PLAIN_DRAWS, self.seed).sites
         return Parameters(*(sites[name].mean(0) for name in CELL_SITES))
 
     def density(self) -> Density:
@@ -147,8 +154,11 @@ class RewardPosterior(_PartlyIntegrated):
 
 def spread_over(chains: Chains, draws: int) -> np.ndarray:
     """Evenly thinned positions, chain after chain."""
-    positions = chains.positions.reshape(-1, chains.positions.shape[-1])
-    return positions[np.arange(draws) * len(positions) // draws]
+    return chains.positions.reshape(-1, chains.positions.shape[-1])[_thinned(chains, draws)]
+
+
+def _thinned(chains: Chains, draws: int) -> np.ndarray:
+    return np.arange(draws) * chains.positions[..., 0].size // draws
 
 
 @compiled()

@@ -35,24 +35,33 @@ def require_known_format(attributes: Mapping[Any, Any], what: str) -> None:
         )
 
 
-def save(results: xr.Dataset, path: FilePath) -> None:
-    """Write runs or a curve, with their configuration. An existing file is replaced only once that succeeds."""
-    require_known_format(results.attrs if isinstance(results, xr.Dataset) else {}, "This")
-    results = without_dense_views(results)
-    large = (
-        name for name, variable in results.data_vars.items() if variable.size > 1000 and variable.dtype.kind in "fib"
-    )
-    encoding = {name: {"zlib": True, "complevel": 1} for name in large}
+def save(results: xr.Dataset | xr.DataTree, path: FilePath) -> None:
+    """Write runs, a curve, draws or another result as NetCDF. An existing file is replaced only once that succeeds."""
+    require_known_format(results.attrs if isinstance(results, xr.Dataset | xr.DataTree) else {}, "This")
+    stored: Any
+    if isinstance(results, xr.DataTree):
+        stored, encoding = results.copy(), {node.path: _compressed(node.dataset) for node in results.subtree}
+        stored.attrs = stored.attrs | {"has_groups": 1}
+    else:
+        stored = without_dense_views(results).drop_encoding()
+        encoding = _compressed(stored)
     # HDF5 crashes the process when a write fails, so it never gets to see the disk.
     image = io.BytesIO()
-    results.drop_encoding().to_netcdf(image, engine="h5netcdf", encoding=encoding)  # type: ignore[call-overload]
+    stored.to_netcdf(image, engine="h5netcdf", encoding=encoding)
     with replacing(path) as file:
         file.write(image.getbuffer())
         file.write(_CHECKSUM_MARK + sha256(image.getbuffer()).digest())
 
 
-def load(path: FilePath) -> xr.Dataset:
-    """Read what `save` wrote, into memory. A file that has changed since is refused."""
+def _compressed(group: xr.Dataset) -> dict[Any, Any]:
+    large = (
+        name for name, variable in group.data_vars.items() if variable.size > 1000 and variable.dtype.kind in "fib"
+    )
+    return {name: {"zlib": True, "complevel": 1} for name in large}
+
+
+def load(path: FilePath) -> Any:
+    """Read the Dataset or DataTree that `save` wrote, into memory. A file that has changed since is refused."""
     if Path(path).is_dir() or (content := Path(path).read_bytes()).startswith(b"PK"):
         raise ValueError(
             f"{path} is not a NetCDF file. Open a study with Study.load, and a folder of runs by repeating the "
@@ -72,4 +81,8 @@ def load(path: FilePath) -> xr.Dataset:
             f"{path} has no checksum, so it is damaged or another program wrote it. "
             "xarray.load_dataset reads it unchecked."
         )
-    return with_dense_views(results)
+    if "has_groups" not in results.attrs:
+        return with_dense_views(results)
+    with xr.open_datatree(io.BytesIO(content), engine="h5netcdf") as tree:
+        del tree.load().attrs["has_groups"]
+        return tree

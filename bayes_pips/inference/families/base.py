@@ -48,6 +48,10 @@ class RewardFamily:
     def log_likelihood(self, tally: Tally, means: Array, std: Any, problem: Problem) -> Float[Array, ""]:
         raise NotImplementedError
 
+    def pointwise(self, statistics: Statistics, cell: np.ndarray, rank: np.ndarray, means: Any, std: Any) -> np.ndarray:
+        """The log likelihood of single rewards, each the `rank`-th of a visited `cell`, under draws of its mean and σ."""
+        raise NotImplementedError
+
     def divergence(self, rewards: Rewards, means: Cells, others: Cells, least: Any) -> Cells:
         """KL for one reward. Any probability under `others` counts as at least `least`."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import rel_entr
 from jaxtyping import Array, Float
 from numpyro.distributions.transforms import AffineTransform
+from scipy.special import xlogy
 
 from bayes_pips.inference.belief import Belief, Information
 from bayes_pips.inference.distributions import base_law
@@ -62,6 +63,12 @@ class Bernoulli(RewardFamily):
         return sum(
             ((count * jnp.log(jnp.where(count > 1e-9, each, 1))).sum() for count, each in outcomes), jnp.zeros(())
         )
+
+    def pointwise(self, statistics: Statistics, cell: np.ndarray, rank: np.ndarray, means: Any, std: Any) -> np.ndarray:
+        low, high = statistics.problem.reward_range
+        successes = np.bincount(cell) * (statistics.reward_means[statistics.visits > 0] - low) / (high - low)
+        outcomes, chances = np.clip(successes.round(6)[cell] - rank, 0, 1), (means - low) / (high - low)
+        return xlogy(outcomes, chances) + xlogy(1 - outcomes, 1 - chances)
 
     def divergence(self, rewards: Rewards, means: Cells, others: Cells, least: Any) -> Cells:
         own, other = (jnp.clip((side - rewards.low) / rewards.width, 0, 1) for side in (means, others))

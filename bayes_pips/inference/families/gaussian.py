@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, Float
+from scipy.special import ndtri
 
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.families.base import Cells, Replicates, RewardFamily, RewardFields, Rewards
@@ -28,6 +29,22 @@ class Gaussian(RewardFamily):
         within = jnp.maximum(tally.reward_squares - tally.reward_sums * sample_means, 0)
         squares = (within + tally.visits * (sample_means - means) ** 2).sum()
         return -squares / (2 * std**2) - tally.visits.sum() * jnp.log(np.sqrt(2 * np.pi) * std)
+
+    def pointwise(self, statistics: Statistics, cell: np.ndarray, rank: np.ndarray, means: Any, std: Any) -> np.ndarray:
+        """Only sums and squares are kept, so normal scores with those stand in for a cell's rewards.
+
+        Under a normal posterior, any rewards with the same two sums have the same leave-one-out score in all.
+        """
+        visited, sizes = statistics.visits > 0, np.bincount(cell)
+        visits, centres = statistics.visits[visited], statistics.reward_means[visited]
+        if statistics.reward_squares is None:
+            variances = std[0] ** 2 * np.maximum(1 - 1 / visits, 0)[cell]
+        else:
+            variances = np.maximum(statistics.reward_squares[visited] / visits - centres**2, 0)[cell]
+        scores = ndtri((rank + 0.5) / sizes[cell])
+        spreads = np.maximum(np.bincount(cell, scores**2) / sizes, 1e-300)[cell]
+        rewards = centres[cell] + scores / np.sqrt(spreads) * np.sqrt(variances)
+        return -(((rewards - means) / std) ** 2) / 2 - np.log(np.sqrt(2 * np.pi) * std)
 
     def divergence(self, rewards: Rewards, means: Cells, others: Cells, least: Any) -> Cells:
         return jnp.where(rewards.width > 0, (means - others) ** 2, 0) / (2 * rewards.std**2)
