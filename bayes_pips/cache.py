@@ -12,13 +12,13 @@ from bayes_pips.checks import number
 
 
 def cache_compilations(folder: str | os.PathLike[str] | None = None, *, megabytes: float = 500) -> Path | None:
-    """Keep compiled code on disk, so that a later process need not compile it again. The command does this by itself.
+    """Keep compiled code on disk, as the command does, so that a later process need not compile it.
 
     It changes JAX's settings for the whole process. A cache that is damaged or cannot be written only costs time.
 
     Args:
-        folder: By default `BAYES_PIPS_CACHE`, or else the folder that JAX already has, or else `bayes-pips` in the user's
-            cache folder. If `BAYES_PIPS_CACHE` is empty, there is none.
+        folder: By default `BAYES_PIPS_CACHE`, or the folder that JAX already has, or `bayes-pips` in the user's cache
+            folder. If `BAYES_PIPS_CACHE` is empty, there is none.
         megabytes: Past this size, the code that has gone unused for longest is deleted.
 
     Returns:

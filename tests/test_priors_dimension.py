@@ -11,7 +11,10 @@ from scipy import stats
 from scipy.special import log_ndtr, logsumexp
 
 import bayes_pips as bp
-from tests.oracles import Case
+from bayes_pips.alternative.complement import complement
+from bayes_pips.alternative.goal import Goal
+from bayes_pips.precision import in_float64
+from tests.oracles import Case, random_case
 
 QUIET = {"progress": False}
 MEANS, STD = np.array([0.6, 0.5, 0.3]), 0.5
@@ -154,7 +157,7 @@ def test_with_ties_a_bandit_matches_quadrature_and_its_rate_a_closed_form():
 @pytest.mark.filterwarnings("ignore:Optimal actions are tied")
 def test_with_ties_a_lock_matches_plain_sampling_on_both_sides():
     mdp = bp.environments.combination_lock(states=3, horizon=3, actions=2, reward_std=0.6)
-    runs = bp.simulate(mdp, bp.agents.Uniform(), episodes=40, seeds=1, checkpoints=[2], **QUIET)
+    runs = bp.simulate(mdp, bp.agents.Uniform(), episodes=130, seeds=1, checkpoints=[2], **QUIET)
     curve, solution = bp.contraction(runs, right=True, **QUIET).squeeze(), bp.solve(mdp)
     for episode in curve["episode"].to_numpy():
         statistics = bp.statistics_of(runs.sel(episode=episode))
@@ -166,7 +169,17 @@ def test_with_ties_a_lock_matches_plain_sampling_on_both_sides():
             values, optimal = q.max(-1), solution.optimal_actions[stage, np.arange(3), q.argmax(-1)]
             mistaken |= (~optimal & solution.reachable[stage]).any(-1)
         found = curve.sel(episode=episode)
-        print(found[["log_prob","log_prob_right","method"]],mistaken.sum())
         for side, hits in (("", mistaken.sum()), ("_right", (~mistaken).sum())):
             error = np.hypot(found[f"stderr{side}"], (1 / hits - 1 / 200_000) ** 0.5)
             assert hits > 20 and abs(found[f"log_prob{side}"] - np.log(hits / 200_000)) < 4 * error
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 0.05])
+def test_the_probability_of_being_right_over_several_stages_matches_plain_sampling(epsilon):
+    generator = np.random.default_rng(0)
+    case = random_case(generator, (3, 3, 2), epsilon=epsilon).scaled(0.1)
+    case.policy = np.where(generator.random(case.policy.shape) < 0.5, 1 - case.policy, case.policy)
+    hits = 200_000 - len(case.rejection(200_000, generator)[0])
+    found = in_float64(complement)(case.posterior(), case.policy, epsilon, Goal(0.15), generator, None, None)
+    assert 50 < hits < 5000 and not found.doubt
+    assert abs(found.log_prob - np.log(hits / 200_000)) < 4 * np.hypot(found.stderr, hits**-0.5)

@@ -64,15 +64,19 @@ def complement(
     if isinstance(posterior, CollapsedPosterior):
         source, doubt = jax.device_put(posterior.target), posterior.doubt
         hyperparameters = spread_over(posterior.chains, 1000)
-    runs, budget = list[_Run](), affordable_gradients(belief, event)
-    while len(runs) < _MAX_RUNS:
-        runs.append(_raised(source, event, generator.choice(hyperparameters, _PARTICLES), generator))
-        if np.isnan(runs[-1].log_prob):
+    runs, moves, budget = list[_Run](), 1, affordable_gradients(belief, event)
+    while True:
+        runs.append(run := _raised(source, event, generator.choice(hyperparameters, _PARTICLES), moves, generator))
+        if np.isnan(run.log_prob):
             return _UNREACHED
-        if len(runs) >= _MIN_RUNS and (
-            (result := _mean_of(runs)).stderr <= goal.stderr or sum(run.gradients for run in runs) > budget
-        ):
+        budget -= run.gradients
+        if len(runs) < _MIN_RUNS:
+            continue
+        if (result := _mean_of(runs)).stderr <= goal.stderr or budget < 0 or len(runs) >= _MAX_RUNS:
             break
+        # Where the particles lag behind the penalty, more moves help far more than more runs.
+        if len(runs) == _MIN_RUNS and result.stderr > _MAX_STDERR and budget > _MIN_RUNS * run.gradients:
+            runs, moves = [], 3 * moves
     if hyperparameters.size and sum(run.families for run in runs) < 3 * len(runs):
         doubt = doubt or "a few draws of the hyperparameters carry the probability"
     return replace(result, doubt=doubt or result.doubt)
@@ -94,7 +98,10 @@ class _Particles(NamedTuple):
 
 
 class _Run(NamedTuple):
+    """`variance` is what `log_prob` would have if the particles were independent."""
+
     log_prob: float
+    variance: float
     gradients: int
     families: float
 
@@ -148,7 +155,7 @@ def _moved(
     return particles, chances.mean(), squares.mean(0)
 
 
-def _raised(source: Any, event: Event, hyperparameters: np.ndarray, generator: np.random.Generator) -> _Run:
+def _raised(source: Any, event: Event, hyperparameters: np.ndarray, moves: int, generator: np.random.Generator) -> _Run:
     """One run of sequential Monte Carlo under a posterior that is conjugate, perhaps given its hyperparameters."""
     positions, margins = jax.device_get(_drawn(random_key(generator), source, event, hyperparameters))
     weights, families = _weights_of(margins), np.arange(_PARTICLES)
@@ -157,11 +164,14 @@ def _raised(source: Any, event: Event, hyperparameters: np.ndarray, generator: n
     # One leap of length 0 works out the violations.
     sizes, leaps = np.zeros(positions.shape[1]), 1
     for rung in range(_MAX_RUNGS):
-        moved = _moved(random_key(generator), source, event, particles, weights, float(strength), sizes, leaps)
-        particles, chance, squares = jax.device_get(moved)
-        violations, gradients = particles.violations, gradients + leaps * _PARTICLES
-        if (share := np.mean(violations == 0)) >= _OUTSIDE:
-            return _Run(log_prob + math.log(share), gradients, _PARTICLES**2 / (np.bincount(families) ** 2).sum())
+        for _ in range(moves if rung else 1):
+            moved = _moved(random_key(generator), source, event, particles, weights, float(strength), sizes, leaps)
+            (particles, chance, squares), gradients = jax.device_get(moved), gradients + leaps * _PARTICLES
+        if (share := np.mean((violations := particles.violations) == 0)) >= _OUTSIDE:
+            variance = (rung * (1 / _EFFECTIVE - 1) + 1 / share - 1) / _PARTICLES
+            return _Run(
+                log_prob + math.log(share), variance, gradients, _PARTICLES**2 / (np.bincount(families) ** 2).sum()
+            )
         if not np.ptp(violations) > 1e-9 * violations.max():
             break
         rise = _bearable_rise(violations)
@@ -172,7 +182,7 @@ def _raised(source: Any, event: Event, hyperparameters: np.ndarray, generator: n
         # The coordinates that the penalty pushes on are stiffer once they meet the edge, or a bound of their own.
         sizes = step / (1 + strength**2 * squares) ** 0.25
         leaps = min(math.ceil(_DISTANCE / sizes.min()), _MAX_LEAPS)
-    return _Run(np.nan, gradients, 0)
+    return _Run(np.nan, np.nan, gradients, 0)
 
 
 def _bearable_rise(violations: np.ndarray) -> float:
@@ -186,7 +196,7 @@ def _mean_of(runs: list[_Run]) -> Estimate:
     logs = np.array([run.log_prob for run in runs])
     log_prob = float(logsumexp(logs) - math.log(len(logs)))
     # The spread of the logs shows a heavy tail sooner than that of the estimates does.
-    stderr = math.sqrt(math.expm1(min(logs.var(ddof=1), 50)) / len(logs))
+    stderr = math.sqrt(math.expm1(np.clip(logs.var(ddof=1), 1.5 * runs[0].variance, 50)) / len(logs))
     doubt = "" if stderr <= _MAX_STDERR else f"independent runs differ by {np.ptp(logs):.0f} nats"
     return Estimate(min(log_prob, 0), stderr, "penalty", len(logs) * _PARTICLES, effective_size(logs), doubt=doubt)
 
@@ -219,7 +229,7 @@ class _Penalised(Density):
 
 
 def _in_model(density: Density, event: Event, generator: np.random.Generator) -> Estimate:
-    """Under any other prior. The right policy may have a far mode of its own, so the penalised modes are searched for."""
+    """Under any other prior. The policy may be right in a far mode, so the penalised modes are searched for."""
     landscape = find_modes(density, generator)
     whole = [integrate(density, Reference.at_modes(landscape), generator) for _ in range(2)]
     weights, centre = _weights_of(density.map(_margins, (event,), whole[0].points)), landscape.modes[0].centre
@@ -229,7 +239,7 @@ def _in_model(density: Density, event: Event, generator: np.random.Generator) ->
         # A mode whose violation is small has much of its mass outside Alt.
         if (violation := penalised.violations(centre[None])[0][0]) < _OUTSIDE:
             break
-        weights = weights * min(2 * math.sqrt(violation / _OUTSIDE), 10) ** 0.5 * 1.2
+        weights = weights * min(1.7 * (violation / _OUTSIDE) ** 0.25, 4)
     for _ in range(8):
         edge = find_modes(penalised, generator, centre)
         runs = [integrate(penalised, Reference.at_modes(edge), generator) for _ in range(2)]

@@ -16,7 +16,7 @@ from bayes_pips.alternative.descent import Effort
 from bayes_pips.alternative.event import Event
 from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.modes import find_modes
-from bayes_pips.alternative.weights import Estimate, Reservoir
+from bayes_pips.alternative.weights import MIN_EFFECTIVE_DRAWS, Estimate, Reservoir
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.samplers import batch_size, random_key
 from bayes_pips.parallel import core_count
@@ -77,9 +77,8 @@ class Pilot:
     def __init__(self, belief: Belief, event: Event, generator: np.random.Generator, draws: int = 256) -> None:
         self._belief, self._event, self._generator = belief, event, generator
         draws = min(draws, max(affordable_gradients(belief, event) // 16, 32))
-        self._margins = np.concatenate(
-            [own for (own,) in fill(counting_batches(belief, event), draws, 0, generator)[1]]
-        )
+        self.reservoir, margins = fill(counting_batches(belief, event), draws, 0, generator)
+        self._margins = np.concatenate([own for (own,) in margins])
         self.hits = int((self._margins > 0).sum())
         self.share = self.hits / len(self._margins)
 
@@ -100,9 +99,11 @@ class Pilot:
         return bool(self.crowd_loss * modes.strength[modes.cost.argmin()] > _CROWD_NATS)
 
 
-def by_counting(belief: Belief, event: Event, share: float, goal: Goal, generator: np.random.Generator) -> Estimate:
-    """The share of plain draws in Alt, which is expected to be about `share`."""
-    draws = goal.draws(share, 2 * affordable_gradients(belief, event))
+def by_counting(belief: Belief, event: Event, pilot: Pilot, goal: Goal, generator: np.random.Generator) -> Estimate:
+    """The share of plain draws in Alt. If the pilot has enough of them, it is the answer."""
+    draws = goal.draws(pilot.share, 2 * affordable_gradients(belief, event))
+    if not goal.keep and pilot.hits >= max(goal.stderr**-2, 2 * MIN_EFFECTIVE_DRAWS):
+        return pilot.reservoir.estimate("counting")
     return fill(counting_batches(belief, event), draws, goal.keep, generator)[0].estimate("counting")
 
 

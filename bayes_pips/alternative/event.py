@@ -60,7 +60,7 @@ class Event:
     everywhere later in scope, so Q* can be replaced by the values of following π in scope and acting
     optimally outside it. Without a horizon that holds too, as a policy that no one step improves is optimal.
 
-    Actions that are `tied` with π's in the true MDP count as π's own, so a draw is in Alt only if another leads them all.
+    Actions that are `tied` with π's in the true MDP count as its own, so Alt needs another to lead them all.
     """
 
     structure: Structure
@@ -176,7 +176,7 @@ class Event:
     def _gradient_of_advantages(
         self, parameters: Parameters, own: Array, values: ByState, weights: Array
     ) -> Parameters:
-        """Of their sum with these weights. An advantage is that of deviating once, where a stationary rival would always."""
+        """Of their sum with these weights. Each is that of deviating once, unlike a stationary rival."""
         structure, (rows, rewards) = self.structure, parameters
         onward = jax.lax.map(lambda stage: push(structure, rows, stage, weights[stage]), jnp.arange(len(weights)))
         if not structure.criterion.infinite:
@@ -191,7 +191,7 @@ class Event:
         return self.margin(parameters)[None]
 
     def violation(self, parameters: Parameters, weights: Array, power: int) -> tuple[Array, Parameters]:
-        """Σ (weight × margin)^power / power over the positive `margins`, which is 0 just outside Alt. And its gradient."""
+        """Σ (weight × margin)^power / power over the positive `margins`, and its gradient. It is 0 outside Alt."""
         if not self.exact:
             margin, gradient = self.linearise(parameters)
             excess = jnp.maximum(weights[0] * margin, 0)

@@ -147,7 +147,7 @@ def _estimate(posterior: Posterior, task: _Task) -> Estimate:
         return _split(belief, event, goal, generator)
     pilot = Pilot(belief, event, generator)
     if method == "counting" or (method == "auto" and pilot.share >= COMMON):
-        return by_counting(belief, event, pilot.share, goal, generator)
+        return by_counting(belief, event, pilot, goal, generator)
     unvisited = task.unvisited()
 
     def annealed(found: Search | None = None) -> Estimate:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -73,8 +72,8 @@ def contraction(
         likelihood: By default each agent's own.
         epsilon: By default `simulate`'s.
         policy: By default the true optimal one.
-        right: Whether to estimate `log_prob_right` where the error probability is too near 1 to give it. That is slower,
-            so by default it is done only with `priors`, or under a prior that is neither flat nor hierarchical.
+        right: Whether to estimate `log_prob_right` where the error probability is too near 1 to give it. That is
+            slow, so by default it needs `priors`, or a prior that is neither flat nor hierarchical.
         target_stderr: The standard error to aim for in each log probability.
         workers: Threads. By default, one for each core.
 
@@ -156,13 +155,14 @@ class _Scores:
             statistics = recorded_statistics(self._records.isel(dict(zip(RUN, index[-3:], strict=True))), mdp.problem)
             posterior = posterior_of(statistics, self._models[index[0]], mdp.likelihood_std, seed=self._seed)
             truth = self._truths[index[0]]
-            question: Any = posterior, truth.policy, self._epsilon, self._goal, generator
-            previous = estimate(*question, known=self._reachable, tied=truth.tied, previous=previous)[0]
+            question = posterior, truth.policy, self._epsilon
+            previous = estimate(
+                *question, self._goal, generator, known=self._reachable, tied=truth.tied, previous=previous
+            )[0]
             right = _by_subtraction(previous)
             if right is _UNASKED and self._estimates_right and not math.isnan(previous.log_prob):
-                right = complement(
-                    *question[:3], Goal(max(self._goal.stderr, _RIGHT_STDERR)), generator, self._reachable, truth.tied
-                )
+                goal = Goal(max(self._goal.stderr, _RIGHT_STDERR))
+                right = complement(*question, goal, generator, self._reachable, truth.tied)
             self._wrong[index], self._right[index] = previous.without_draws(), right
             advance(1)
 

@@ -32,11 +32,11 @@ def plot_contraction(
 ) -> Axes:
     """The median over seeds, with a band from the 10th to the 90th percentile, beside the optimal rate Γ_M.
 
-    Each agent has a colour, and each prior a line style. A cross marks a checkpoint with an estimate that is not reliable.
+    Each agent has a colour, and each prior a line style. A cross marks an estimate that is not reliable.
 
     Args:
-        bound: Each distinct Γ_M is computed for the curve's own MDP, prior, ε and policy, unless this supplies it or is False.
-        quantity: "log_odds" is `log_prob` less `log_prob_right`. It falls through 0 where the data overcome a wrong prior.
+        bound: Each distinct Γ_M in the curve is computed, unless this supplies it or is False.
+        quantity: "log_odds" is `log_prob` less `log_prob_right`. It falls through 0 as the data overcome a prior.
         log: Whether the vertical axis is logarithmic. By default it is if there are several priors.
         label: Added to the agents' names, to tell them from those of another curve on the same axes.
     """

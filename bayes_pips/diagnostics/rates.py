@@ -86,9 +86,9 @@ def allocation_rates(
     the same under the best visits. The arguments are `contraction`'s.
 
     Returns:
-        `rate` over (agent, seed), and each agent's `gamma`. `allocation` and `optimal_allocation` are visits per episode
-        to each cell. `gain` is what one more visit per episode to a cell would add to the rate, until another alternative
-        became the hardest. Its largest entry is the bottleneck.
+        `rate` over (agent, seed), and each agent's `gamma`. `allocation` and `optimal_allocation` are visits per
+        episode to each cell. `gain` is what one more visit per episode to a cell would add to the rate, until another
+        alternative became the hardest. Its largest entry is the bottleneck.
     """
     mdp, epsilon = mdp_of(runs), measured_epsilon(runs, epsilon)
     runs = with_run_dims(runs)

@@ -49,7 +49,7 @@ class RewardFamily:
         raise NotImplementedError
 
     def pointwise(self, statistics: Statistics, cell: np.ndarray, rank: np.ndarray, means: Any, std: Any) -> np.ndarray:
-        """The log likelihood of single rewards, each the `rank`-th of a visited `cell`, under draws of its mean and σ."""
+        """Of single rewards, each the `rank`-th of a visited `cell`, under draws of its mean and σ."""
         raise NotImplementedError
 
     def divergence(self, rewards: Rewards, means: Cells, others: Cells, least: Any) -> Cells:
