@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test examples lint
+.PHONY: demo test examples notebooks site lint
 
 demo: $(VENV)/installed
 	$(BIN)/bayes-pips contraction moca
@@ -12,6 +12,12 @@ test: $(VENV)/installed
 
 examples: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/examples.py
+
+notebooks: $(VENV)/installed
+	STORE_OUTPUTS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 tests/examples.py -k notebook
+
+site: $(VENV)/installed
+	$(BIN)/sphinx-build -q --fail-on-warning docs build/site
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -28,6 +28,13 @@ def test_a_notebook_runs_and_plots(path, tmp_path):
     NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+    if os.environ.get("STORE_OUTPUTS"):
+        for cell in notebook.cells:
+            cell.metadata.pop("execution", None)
+            if cell.cell_type == "code":
+                # Progress bars and warnings would differ from one machine to the next.
+                cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        nbformat.write(notebook, path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -58,17 +58,31 @@ def test_a_prior_comes_from_a_file(folder):
     assert curve["prior_reward_high"].max() == 20 and "prior=mine" in curve["agent_settings"].item()
 
 
+def test_several_priors_score_the_same_runs_and_ties_are_named(folder):
+    (folder / "tie.csv").write_text(TABLE + "home,twin,end,1,7,true\n")
+    (folder / "wide.py").write_text("import bayes_pips as bp\nprior = bp.priors.paper(reward_range=(0, 20))")
+    arguments = (
+        "tie.csv --horizon 1 --initial home --agent uniform --seeds 2 --checkpoints 2 --prior paper --prior wide.py"
+    )
+    result = run(f"{arguments} --save curve.nc")
+    assert "Under wide:" in result.stdout and "tied optimal actions counts as right" in result.stdout
+    curve = bp.load("curve.nc")
+    assert curve["prior_reward_high"].max(["stage", "state", "action"]).to_series().to_dict() == {
+        "paper": 10,
+        "wide": 20,
+    }
+    assert (curve["log_prob"].isel(episode=-1) < -20).all()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("FrozenLake-v1 --horizon 20 --declared-support --shared-stages", "Set --epsilon"),
-        ("river-swim", "are tied for optimal at stage"),
         ("FrozenLake-v1", "needs --horizon"),
         ("nowhere.csv", "is not a file"),
         ("moca --env-option a=1", "--env-option does not apply"),
         ("FrozenLake-v1 --horizon 5 --env-option slippy=no", "slippy"),
         (
-            "FrozenLake-v1 --horizon 20 --env-option map_name=8x8",
+            "FrozenLake-v1 --horizon 20 --env-option map_name=8x8 --seeds 0",
             "takes --declared-support --shared-stages. For the flat",
         ),
         ("moca --horizon 5", "--horizon does not apply"),

@@ -85,9 +85,12 @@ def test_epsilon_widens_the_gap_and_is_no_bound_on_episodes():
         bound.episodes(0.1)
 
 
+def test_tied_best_arms_have_the_rate_of_one():
+    tied, alone = (bp.lower_bound(bandit(means)) for means in ([0.1, 0.5, 0.5, 0.2], [0.1, 0.5, 0.2]))
+    assert (tied.ties, alone.ties) == (1, 0) and tied.bracket == pytest.approx((alone.gamma,) * 2, rel=0.01)
+
+
 def test_questions_without_an_answer_are_refused():
-    with pytest.raises(bp.TieError, match="'b' and 'c' are tied for optimal at stage 0, state 0.*Set epsilon"):
-        bp.lower_bound(bandit([0.1, 0.5, 0.5, 0.2], action_labels="abcd"))
     with pytest.raises(ValueError, match="not optimal at stage 0"):
         bp.lower_bound(bandit([0.5, 0.4, 0.3, 0.2]), policy=[[1]])
     with pytest.raises(ValueError, match="loses 0.3"):

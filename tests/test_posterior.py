@@ -31,9 +31,18 @@ def statistics(**options):
 def test_draws_match_numpy(structure, model):
     case = replace(small_case(**structure), **model)
     ours = case.posterior().sample(4000, seed=1)["posterior"]
-    assert ours["transitions"].dims == ("chain", "draw", "stage", "state", "action", "next_state")
+    assert ours["transitions"].dims == (
+        "chain",
+        "draw",
+        *["stage"] * (not case.shared),
+        "state",
+        "action",
+        "next_state",
+    )
     for name, theirs in zip(("transitions", "rewards"), case.draw(4000, np.random.default_rng(1)), strict=True):
-        pvalues = stats.ks_2samp(ours[name].to_numpy()[0], theirs, method="asymp").pvalue
+        pvalues = stats.ks_2samp(
+            ours[name].to_numpy()[0], theirs[:, 0] if case.shared else theirs, method="asymp"
+        ).pvalue
         assert pvalues.min() > 1e-4 / pvalues.size
 
 

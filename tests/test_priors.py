@@ -169,8 +169,8 @@ def test_gallery_contract(path):
     empty = bp.Statistics.from_counts(np.zeros((*shape, 3)), np.zeros(shape), initial=0)
     before = bp.posterior(empty, prior, reward_std=0.5)
     truth = before.sample_prior(1).posterior.isel(chain=0, draw=0)
-    mdp = bp.MDP(truth["transitions"].to_numpy(), truth["rewards"].to_numpy(), reward_range=(0, 1))
-    counts, means = generator.multinomial(400, mdp.transitions), generator.normal(mdp.rewards, 0.025)
+    mdp = bp.MDP(truth["transitions"].to_numpy(), truth["rewards"].to_numpy(), reward_range=(0, 1), horizon=2)
+    counts, means = generator.multinomial(400, mdp.transitions, shape), generator.normal(mdp.rewards, 0.025, shape)
     draws = replace(before, data=bp.Statistics.from_counts(counts, means)).sample(400).posterior
     assert before.method != "conjugate" and not draws.attrs["doubt"]
     for name in ("transitions", "rewards"):

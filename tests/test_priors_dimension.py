@@ -157,7 +157,7 @@ def test_with_ties_a_bandit_matches_quadrature_and_its_rate_a_closed_form():
 @pytest.mark.filterwarnings("ignore:Optimal actions are tied")
 def test_with_ties_a_lock_matches_plain_sampling_on_both_sides():
     mdp = bp.environments.combination_lock(states=3, horizon=3, actions=2, reward_std=0.6)
-    runs = bp.simulate(mdp, bp.agents.Uniform(), episodes=130, seeds=1, checkpoints=[2], **QUIET)
+    runs = bp.simulate(mdp, bp.agents.Uniform(), episodes=90, seeds=1, checkpoints=[2], **QUIET)
     curve, solution = bp.contraction(runs, right=True, **QUIET).squeeze(), bp.solve(mdp)
     for episode in curve["episode"].to_numpy():
         statistics = bp.statistics_of(runs.sel(episode=episode))

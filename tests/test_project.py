@@ -48,8 +48,6 @@ def test_no_modules_import_each_other_in_a_circle():
     assert set(TopologicalSorter(imports).static_order()) >= set(imports)
 
 
-def test_every_export_is_in_the_reference():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+def test_every_export_has_a_docstring_for_the_reference():
     for module in (bp, bp.agents, bp.environments, bp.priors):
-        for name in module.__all__:
-            assert getattr(module, name) and re.search(rf"[`.]{name}\b", reference), name
+        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []

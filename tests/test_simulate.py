@@ -134,8 +134,8 @@ def test_the_plot_keeps_names_as_text_and_marks_doubt(curve):
     doubtful = curve.copy(deep=True)
     doubtful["reliable"][0, 0, 0] = False
     texts = bp.plot_contraction(doubtful, bound=bp.lower_bound(DENSE)).get_legend().get_texts()
-    assert [text.get_text() for text in texts][:3] == list(AGENTS) and "not reliable" in texts[-1].get_text()
-    assert not any(text.get_parse_math() for text in texts)
+    shown = [text.get_text().lstrip("\N{ZERO WIDTH SPACE}") for text in texts]
+    assert shown[:3] == [name.replace("$", r"\$") for name in AGENTS] and "not reliable" in shown[-1]
 
 
 def test_the_line_in_the_plot_follows_the_prior():
@@ -176,10 +176,10 @@ def test_termination_unavailable_actions_and_transition_rewards_are_simulated():
     assert bp.posterior(statistics).reward_std == 4
 
 
-def test_simulate_accepts_ties_and_contraction_names_one():
+def test_simulate_accepts_ties_and_contraction_says_how_it_counts_them():
     runs = simulate(bp.environments.river_swim(), bp.agents.Uniform(), episodes=5, seeds=1)
-    with pytest.raises(bp.TieError, match=r"tied for optimal at stage \d, state \d.*Set epsilon"):
-        bp.contraction(runs)
+    with pytest.warns(UserWarning, match="tied at 12 decisions, so any of them counts as right"):
+        assert bp.contraction(runs)["ties"] == 12
 
 
 def test_a_users_own_agent_runs():

@@ -111,8 +111,8 @@ def test_draws_in_blocks_are_dirichlet_and_can_stay_sparse(monkeypatch):
     wide = 1 / STATES + 0.01 * posterior.statistics.transition_counts[:, 0, 1].sum(0)
     for target in (0, STATES - 1):
         law = stats.beta(wide[target], wide.sum() - wide[target])
-        assert stats.kstest(dense["transitions"][0, :, 0, 0, 1, target], law.cdf).pvalue > 1e-3
-    where = {dim: listed[f"transition_{dim}"] for dim in ("stage", "state", "action", "next_state")}
+        assert stats.kstest(dense["transitions"][0, :, 0, 1, target], law.cdf).pvalue > 1e-3
+    where = {dim: listed[f"transition_{dim}"] for dim in ("state", "action", "next_state")}
     np.testing.assert_array_equal(dense["transitions"].sel(where), listed["transitions"])
     assert listed.sizes["transition"] == np.count_nonzero(uneven_arrays()[0])
 

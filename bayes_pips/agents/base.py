@@ -15,7 +15,20 @@ from bayes_pips.mdp.rollout import Episode
 
 
 class Agent(Part):
-    """Subclass this and write `propose`. A state is any pytree of arrays that keeps its shapes and types."""
+    """Subclass this and write `propose`. A state is any pytree of arrays that keeps its shapes and types.
+
+    Its methods get a `knowledge`, and never the true MDP:
+
+    - `structure` has the start, the `available` actions, termination, and the known `payoffs` of transitions.
+    - `tally` has each cell's `counts`, `visits`, `reward_sums` and `reward_squares`.
+    - `empirical()` is the MDP of the sample means, clipped to the prior's range. An unvisited cell has the prior's mean
+      row and its least reward. `estimate()` is the same, or the posterior's centre if the prior ties cells together.
+    - `draw(key)` is a posterior draw under any prior, and `belief(eta)` the inflated posterior under a conjugate one.
+
+    `init`, `propose`, `update`, `recommend` and `report` are compiled, so they branch with `jnp.where` or
+    `jax.lax.cond`. All randomness must come from `key`, and a policy may take only available actions. Fields of type
+    int, bool or str are compiled in. Changing any other does not compile again.
+    """
 
     prior: Prior | None = None
     likelihood: str = "gaussian"

@@ -1,4 +1,4 @@
-"""BPI-UCBVI and its stopping rule (Ménard et al., 2021), for noisy rewards. docs/baselines.md has the argument."""
+"""BPI-UCBVI and its stopping rule (Ménard et al., 2021), for noisy rewards."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -83,6 +83,23 @@ class BPIUCBVI(UCBVI):
 
     Args:
         delta: `identify` and a `Study` replace it with their own.
+
+    Note:
+        This is Ménard et al. (2021), with `UCBVI`'s intervals [r̲, r̄] for the rewards and its b. With K possible next
+        states and δ′ = δ/(3SAH), let β₁ = log(8e(n + 1)/δ′) and β = log(1/δ′) + K log(8e(n + 1))::
+
+            bonus = 3√(Var_p̂(V̄) β₁/n) + 14Hbβ/n + p̂(V̄ − V̲)/H
+            Q̄ = r̄ + p̂V̄ + bonus        Q̲ = r̲ + p̂V̲ − bonus
+            G = r̄ − r̲ + 6√(Var_p̂(V̄) β₁/n) + 36Hbβ/n + (1 + 3/H) p̂G
+
+        It stops when G, along the policy and from the start, is at most ε > 0. The constants rest on this argument.
+
+        - Except with probability δ, every cell has for all n its reward in its interval, n KL(p̂ ‖ p) ≤ β, and abs((p̂
+          − p)V*) ≤ √(2 Var_p(V*) β₁/n) + 3bβ₁/n.
+        - The KL bound gives Var_p(V*) ≤ 4 Var_p̂(V̄) + 4b p̂ abs(V̄ − V*) + 4b²β/n. With √(xy) ≤ x/H + Hy/4, that makes
+          abs((p̂ − p)V*) ≤ 3√(Var_p̂(V̄) β₁/n) + 8Hbβ/n + p̂ abs(V̄ − V*)/H. By induction, V̲ ≤ V* ≤ V̄.
+        - It also gives (p − p̂)f ≤ p̂f/H + 5Hbβ/n for any f in [0, b]. Take f = V* − W, where W is the policy's value
+          under the lower of the true and the pessimistic backup. By induction, V̄ − W ≤ G, and W ≤ V^π.
     """
 
     delta: float = 0.05

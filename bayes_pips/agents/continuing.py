@@ -38,6 +38,9 @@ class ContinuingAgent(Agent):
     """Subclass this and write `plan`. Its knowledge has one stage.
 
     An episode ends when a pair that it may play next has been visited as often within it as before it.
+
+    `plan` gives a `Plan` with each action's weight in each state. A state without any is played uniformly, with a
+    warning. Here `plan` and `optimal_policy` from `bayes_pips.mdp.planning` maximise the gain.
     """
 
     def starting_knowledge(self, model: Model, reward_std: float) -> Knowledge:

@@ -28,6 +28,10 @@ class ContinuingPSRL(ContinuingAgent):
         schedule: With "growing", an episode is also at most one step longer than the last. With "doubling", it
             ends only as UCRL2's does.
         moves: For a prior without a closed form, the Hamiltonian moves before each draw.
+
+    Note:
+        The growing schedule is from Ouyang, Gagrani, Nayyar and Jain (2017). Planning discounts by 10⁻⁹ a step, so a
+        draw need not be communicating. The Hamiltonian chain's convergence is not checked.
     """
 
     schedule: str = "growing"

@@ -46,6 +46,19 @@ class PIPS(Agent):
         stickiness: With ε > 0, the answer stays while it loses at most this share of ε in the empirical MDP.
         audit: Under a prior that rules some MDPs out, about this share of episodes ignores it, so that the data can
             contradict it. By default a quarter in `identify` or a `Study`, and otherwise none.
+
+    Note:
+        The paper leaves these defaults open, and they are ours. So are a floor of 0 on the exploration reward, random
+        ties in the forced policy, and no transition term at a last stage whose rows cannot matter.
+
+        With β = log(t + 1), n transitions seen, g steps left and next values V, the learners' `bonus` is either:
+
+        - "capped": min(√(Var V · β/n) + gβ/n, g), which Appendix M.1 gives for the baselines. We also cap the
+          exploration reward at t^0.1, as with a small σ the first gains would slow the learners for good.
+        - "literal": √(2 Var V · β/n) + 2 max(V) β/(3n), as in Equation 4. A state that is never visited sets max V, so
+          this grows severalfold with each stage and swamps the reward.
+
+        `simulate` records `challenger_draws` and `challenger_misses`, and warns if misses pass 1% of the episodes.
     """
 
     epsilon: float | None = None

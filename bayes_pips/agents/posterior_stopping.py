@@ -95,6 +95,19 @@ class PosteriorStopping(_PosteriorRule):
         guarded: Also require the data to be SAH/δ times likelier without an alternative than with any. This stops
             a prior that thinks little of a rare, large reward from certifying too soon. A prior that rules some MDPs
             out must also fit the data, and a gross loss must be ruled out without it.
+
+    Note:
+        Lemma 5 has η = (t + 1)^−1/4 and B = exp(ηβ) log(t/δ), and holds only as δ → 0. Our β is log((t + 1)/δ). Checks
+        come after every episode at first, and then every 5% more. With ε > 0 the empirical MDP's best policy is tested
+        if the agent's answer fails. An estimate that is unreliable for its depth alone is made again on a quarter of
+        the data.
+
+        The posterior takes a reward and its next state as independent. So a cell's data count with the weight 1/(1 +
+        ρ), where ρ bounds their correlation: the MDP's own, or in a study the one seen, or with only `reward_bounds` 1.
+
+        Under a prior that ties cells together, the best fit must pass a test of deviance at the 0.01 level, over all
+        cells and in the worst. At 0.001 the data are said to contradict the model. Among all MDPs with the same
+        support, the likelihood ratio must rule out a loss of ε + H × the reward range / 8, at δ = 0.05 or more.
     """
 
     guarded: bool = True

@@ -14,7 +14,10 @@ from bayes_pips.mdp.rollout import Episode
 
 
 class SSR(Agent):
-    """UCBVI with its bonus multiplied by one N(0, 1) draw an episode, which all cells share."""
+    """UCBVI with its bonus multiplied by one N(0, 1) draw an episode, which all cells share.
+
+    This is Xiong et al. (2022). We clip the values to twice their range around the least possible return.
+    """
 
     def require_suited(self, objective: Objective) -> None:
         objective.require_plain_sum(type(self).__name__, "Use SharpPIPS, PSRL or Uniform.")

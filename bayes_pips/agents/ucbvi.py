@@ -29,6 +29,20 @@ class UCBVI(Agent):
     Args:
         delta: Without it, the bonus is the one that Kone and Jamieson ran, which promises nothing. With it, the
             values are at least V* in every episode, with probability at least 1 − δ.
+
+    Note:
+        This is Azar, Osband and Munos (2017). Of `prior` it takes the support, shared stages, reward range and known
+        rewards. Let n be a cell's visits or 1, g the range of the value from this stage on, and b that of an outcome's
+        value. Without δ the bonus is min(√(Var V · log(t + 1)/n) + g log(t + 1)/n, g), which has no term for the
+        rewards' noise.
+
+        With δ, let ρ = √((n + 1)(log(n + 1) + 2 log(2SAH/δ)))/n. By the normal mixture martingale, a mean of
+        σ-sub-Gaussian terms ever leaves the radius σρ with probability at most δ/(2SAH). The bonus is σρ + bρ/2, as the
+        same holds for the fixed function V*. So values that are optimistic at one stage are at the stage before. This
+        needs a known σ, and an MDP within the prior's class. We use this form because the paper's needs the number of
+        episodes in advance.
+
+        Actions are ranked before the values are capped, since a cap would tie most early actions.
     """
 
     delta: float | None = None

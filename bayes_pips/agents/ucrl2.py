@@ -80,6 +80,12 @@ class UCRL2(ContinuingAgent):
     Args:
         delta: The confidence parameter δ.
         max_iterations: The cap on extended value iteration. `regret` warns if an episode reaches it.
+
+    Note:
+        This is Jaksch, Ortner and Auer (2010). With N⁺ = max(1, visits), the radii at step t are √(7 log(2SAt/δ)/(2N⁺))
+        for a mean reward and √(14 S log(2At/δ)/N⁺) in L1 for a row. Iteration stops at a span of 1/√t. These choices
+        are ours: rewards are scaled by their range, or by 2σ if that is more, and clipped to the range; each iteration
+        moves 0.8 of the way, for periodic MDPs; ties go to the least visited action, and then to chance.
     """
 
     delta: float = 0.05

@@ -38,9 +38,11 @@ from bayes_pips.precision import compiled
 
 # The penalty stops rising once this share of the particles has none.
 _OUTSIDE = 0.3
-_PARTICLES, _MAX_RUNGS, _EFFECTIVE = 64, 400, 0.7
+_PARTICLES, _MAX_RUNGS, _EFFECTIVE = 64, 400, 0.8
 # A move goes about this many standard deviations, in at most so many leaps, and is accepted this often.
 _DISTANCE, _MAX_LEAPS, _ACCEPTANCE = 1.5, 12, 0.7
+# With fewer moves a rung, the particles lag, and most runs come out low.
+_MOVES = 3
 # Independent runs give the error. Beyond this one, their mean is too skewed for it to be trusted.
 _MIN_RUNS, _MAX_RUNS, _MAX_STDERR = 6, 32, 0.6
 _UNREACHED = Estimate(np.nan, np.nan, "penalty", 0, 0.0, doubt="no MDP was found in which the policy is right")
@@ -64,18 +66,19 @@ def complement(
     if isinstance(posterior, CollapsedPosterior):
         source, doubt = jax.device_put(posterior.target), posterior.doubt
         hyperparameters = spread_over(posterior.chains, 1000)
-    runs, moves, budget = list[_Run](), 1, affordable_gradients(belief, event)
+    ladder = _Ladder(source, event, hyperparameters, generator)
+    if not ladder.lay():
+        return _UNREACHED
+    runs, moves, budget = list[_Run](), _MOVES, affordable_gradients(belief, event)
     while True:
-        runs.append(run := _raised(source, event, generator.choice(hyperparameters, _PARTICLES), moves, generator))
-        if np.isnan(run.log_prob):
-            return _UNREACHED
-        budget -= run.gradients
+        runs.append(ladder.run(moves))
         if len(runs) < _MIN_RUNS:
             continue
-        if (result := _mean_of(runs)).stderr <= goal.stderr or budget < 0 or len(runs) >= _MAX_RUNS:
+        result = _mean_of(runs, len(ladder.rungs))
+        if result.stderr <= goal.stderr or ladder.spent > budget or len(runs) >= _MAX_RUNS:
             break
         # Where the particles lag behind the penalty, more moves help far more than more runs.
-        if len(runs) == _MIN_RUNS and result.stderr > _MAX_STDERR and budget > _MIN_RUNS * run.gradients:
+        if len(runs) == _MIN_RUNS and result.stderr > _MAX_STDERR and 3 * ladder.spent < budget:
             runs, moves = [], 3 * moves
     if hyperparameters.size and sum(run.families for run in runs) < 3 * len(runs):
         doubt = doubt or "a few draws of the hyperparameters carry the probability"
@@ -97,12 +100,16 @@ class _Particles(NamedTuple):
     slopes: Any
 
 
-class _Run(NamedTuple):
-    """`variance` is what `log_prob` would have if the particles were independent."""
+class _Rung(NamedTuple):
+    """The penalty's strength, and the step sizes and leaps of a move under it."""
 
+    strength: float
+    sizes: np.ndarray
+    leaps: int
+
+
+class _Run(NamedTuple):
     log_prob: float
-    variance: float
-    gradients: int
     families: float
 
 
@@ -155,34 +162,65 @@ def _moved(
     return particles, chances.mean(), squares.mean(0)
 
 
-def _raised(source: Any, event: Event, hyperparameters: np.ndarray, moves: int, generator: np.random.Generator) -> _Run:
-    """One run of sequential Monte Carlo under a posterior that is conjugate, perhaps given its hyperparameters."""
-    positions, margins = jax.device_get(_drawn(random_key(generator), source, event, hyperparameters))
-    weights, families = _weights_of(margins), np.arange(_PARTICLES)
-    particles = _Particles(hyperparameters, positions, np.zeros(_PARTICLES), 0 * positions)
-    log_prob, strength, step, gradients = 0.0, 0.0, 0.4, 0
-    # One leap of length 0 works out the violations.
-    sizes, leaps = np.zeros(positions.shape[1]), 1
-    for rung in range(_MAX_RUNGS):
-        for _ in range(moves if rung else 1):
-            moved = _moved(random_key(generator), source, event, particles, weights, float(strength), sizes, leaps)
-            (particles, chance, squares), gradients = jax.device_get(moved), gradients + leaps * _PARTICLES
-        if (share := np.mean((violations := particles.violations) == 0)) >= _OUTSIDE:
-            variance = (rung * (1 / _EFFECTIVE - 1) + 1 / share - 1) / _PARTICLES
-            return _Run(
-                log_prob + math.log(share), variance, gradients, _PARTICLES**2 / (np.bincount(families) ** 2).sum()
+class _Ladder:
+    """Sequential Monte Carlo under a posterior that is conjugate, perhaps given its hyperparameters.
+
+    A first run lays the rungs and is then dropped, as rungs that follow a run's own luck make its estimate too low.
+    """
+
+    def __init__(self, source: Any, event: Event, hyperparameters: np.ndarray, generator: np.random.Generator) -> None:
+        self._source, self._event, self._hyperparameters, self._generator = source, event, hyperparameters, generator
+        self.rungs, self.spent = list[_Rung](), 0
+        self._weights: np.ndarray | None = None
+
+    def _start(self) -> _Particles:
+        hyperparameters = self._generator.choice(self._hyperparameters, _PARTICLES)
+        positions, margins = jax.device_get(
+            _drawn(random_key(self._generator), self._source, self._event, hyperparameters)
+        )
+        self._weights = _weights_of(margins) if self._weights is None else self._weights
+        # One leap of length 0 works out the violations.
+        still = _Rung(0.0, np.zeros(positions.shape[1]), 1)
+        return self._move(_Particles(hyperparameters, positions, np.zeros(_PARTICLES), 0 * positions), still)[0]
+
+    def _move(self, particles: _Particles, rung: _Rung) -> tuple[_Particles, float, np.ndarray]:
+        self.spent += rung.leaps * _PARTICLES
+        return jax.device_get(
+            _moved(random_key(self._generator), self._source, self._event, particles, self._weights, *rung)
+        )
+
+    def _survivors(self, particles: _Particles, rise: float) -> np.ndarray:
+        return systematic_resample(softmax(-rise * particles.violations), _PARTICLES, self._generator)
+
+    def lay(self) -> bool:
+        """False if no rung gets the particles out of Alt."""
+        particles, strength, step = self._start(), 0.0, 0.4
+        squares = np.zeros(particles.positions.shape[1])
+        while np.mean((violations := particles.violations) == 0) < _OUTSIDE:
+            if len(self.rungs) == _MAX_RUNGS or not np.ptp(violations) > 1e-9 * violations.max():
+                return False
+            strength += (rise := _bearable_rise(violations))
+            # The coordinates that the penalty pushes on are stiffer once they meet the edge, or a bound of their own.
+            sizes = step / (1 + strength**2 * squares) ** 0.25
+            self.rungs.append(rung := _Rung(strength, sizes, min(math.ceil(_DISTANCE / sizes.min()), _MAX_LEAPS)))
+            particles, chance, squares = self._move(
+                jax.tree.map(itemgetter(self._survivors(particles, rise)), particles), rung
             )
-        if not np.ptp(violations) > 1e-9 * violations.max():
-            break
-        rise = _bearable_rise(violations)
-        log_prob, strength = log_prob + logsumexp(-rise * violations) - math.log(_PARTICLES), strength + rise
-        chosen = systematic_resample(softmax(-rise * violations), _PARTICLES, generator)
-        particles, families = jax.tree.map(itemgetter(chosen), (particles, families))
-        step = min(step * math.exp(1.5 * (chance - _ACCEPTANCE)), 0.8) if rung else step
-        # The coordinates that the penalty pushes on are stiffer once they meet the edge, or a bound of their own.
-        sizes = step / (1 + strength**2 * squares) ** 0.25
-        leaps = min(math.ceil(_DISTANCE / sizes.min()), _MAX_LEAPS)
-    return _Run(np.nan, np.nan, gradients, 0)
+            step = min(step * math.exp(1.5 * (chance - _ACCEPTANCE)), 0.8)
+        return True
+
+    def run(self, moves: int) -> _Run:
+        particles, families, log_prob, strength = self._start(), np.arange(_PARTICLES), 0.0, 0.0
+        for rung in self.rungs:
+            rise, strength = rung.strength - strength, rung.strength
+            log_prob += logsumexp(-rise * particles.violations) - math.log(_PARTICLES)
+            particles, families = jax.tree.map(itemgetter(self._survivors(particles, rise)), (particles, families))
+            for _ in range(moves):
+                particles = self._move(particles, rung)[0]
+        share = np.mean(particles.violations == 0)
+        return _Run(
+            log_prob + math.log(share) if share else -math.inf, _PARTICLES**2 / (np.bincount(families) ** 2).sum()
+        )
 
 
 def _bearable_rise(violations: np.ndarray) -> float:
@@ -192,12 +230,15 @@ def _bearable_rise(violations: np.ndarray) -> float:
     return math.exp(brentq(surplus, -60, 60, xtol=0.01) if surplus(60) < 0 else 0)
 
 
-def _mean_of(runs: list[_Run]) -> Estimate:
-    logs = np.array([run.log_prob for run in runs])
-    log_prob = float(logsumexp(logs) - math.log(len(logs)))
-    # The spread of the logs shows a heavy tail sooner than that of the estimates does.
-    stderr = math.sqrt(math.expm1(np.clip(logs.var(ddof=1), 1.5 * runs[0].variance, 50)) / len(logs))
-    doubt = "" if stderr <= _MAX_STDERR else f"independent runs differ by {np.ptp(logs):.0f} nats"
+def _mean_of(runs: list[_Run], rungs: int) -> Estimate:
+    if np.isneginf(logs := np.array([run.log_prob for run in runs])).all():
+        return replace(_UNREACHED, stderr=math.inf)
+    log_prob, logs = float(logsumexp(logs) - math.log(len(logs))), np.maximum(logs, logs.max() - 10)
+    # The spread of the logs shows a heavy tail sooner than that of the estimates does. A few runs can agree by luck, so
+    # it counts as at least that of independent particles.
+    least = (rungs * (1 / _EFFECTIVE - 1) + 1 / _OUTSIDE - 1) / _PARTICLES
+    stderr = math.sqrt(math.expm1(max(logs.var(ddof=1), 1.5 * least)) / len(logs))
+    doubt = "" if stderr <= _MAX_STDERR else f"independent runs differ by {np.ptp(logs):.0f} nats or more"
     return Estimate(min(log_prob, 0), stderr, "penalty", len(logs) * _PARTICLES, effective_size(logs), doubt=doubt)
 
 

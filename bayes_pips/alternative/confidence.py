@@ -1,6 +1,6 @@
 """Bounds on a policy's loss that hold at all times with probability 1 − δ, whatever the prior's weights.
 
-They use only its support, its shared stages and its reward range. docs/identification.md has the argument.
+They use only its support, its shared stages and its reward range. docs/methods.md has the argument.
 """
 
 from typing import Any, NamedTuple

@@ -136,9 +136,9 @@ def descend(
             share = jnp.where((count < 2) | gaining, 1, jnp.where(count < 6, 0.6, 0.3))
             short = aim - margin
             if event.tied is not None:
-                at_ridge = (tilted.strength > 0) & (short > 0)
-                share = jnp.where(at_ridge, _share_of_new(belief, tilted, direction, gradient, short), share)
-                short *= jnp.where(at_ridge, share, 1)
+                at_ridge, outside = (tilted.strength > 0) & (missing < slack), jnp.maximum(-margin, 0)
+                share = jnp.where(at_ridge, _share_of_new(belief, tilted, direction, gradient, outside), share)
+                short -= at_ridge * (1 - share) * outside
             averaged = jax.tree.map(lambda old, new: old + share * (new - old), direction, gradient)
             here = dot(averaged, parameters)
             target = within_reach(belief, averaged, here, here + short)

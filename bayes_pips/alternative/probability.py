@@ -50,6 +50,12 @@ class ErrorProbability:
     `doubt` says why an estimate is not `reliable`. `ess` and `pareto_k` describe the weights of its `draws`.
     With ε = 0, `left_out` counts the unvisited (stage, state) that the policy might reach, about which the
     probability says nothing.
+
+    An estimate is not reliable if the search was still finding modes, or found more than the mixture holds. Nor is it
+    if the weights' effective size is below 50 or 2.5% of the draws, if Pareto k is above 0.7 and one draw has 2% of the
+    weight, or if annealing's particles descend from fewer than 8 draws. Under tempering, R-hat must be at most 1.2, the
+    particles must move, over a quarter of the chains must carry the probability, and the likeliest alternative must not
+    be in the neck of a funnel. If no draw fell in Alt, `log_prob` is NaN.
     """
 
     log_prob: float

@@ -34,6 +34,12 @@ def compare_priors(
     `difference` is the log evidence less that of the best prior, and `changes` counts the visited decisions at
     which the recommendation differs from that prior's. `log_prob` is the log error probability of each prior's
     own recommendation, or of `policy` if one is given. `options` go to `posterior`.
+
+    `log_evidence` comes with `evidence_stderr`, `evidence_exact` and `evidence_doubt`. The best prior, `attrs["best"]`,
+    has the highest that is not in doubt. A prior that knows the rewards of transitions has evidence for the transitions
+    alone, so its `difference` from others is NaN. Priors with the same `recommendation` agree at every visited
+    decision. `changed` names the first three changes, and `unvisited_changes` counts those where the prior alone
+    decides.
     """
     if not isinstance(statistics, Statistics):
         raise ValueError(f"compare_priors takes Statistics, not {type(statistics).__name__}.")

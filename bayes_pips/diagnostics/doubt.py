@@ -35,6 +35,8 @@ def doubt_map(
     - `rival_share` divides `share` among the actions that are optimal instead.
 
     The attributes give `log_prob` and `stderr` of the whole error probability.
+
+    The standard errors are conservative. A decision can be in doubt because of a poorly known cell at a later stage.
     """
     require_posterior(posterior, "doubt_map")
     actions, epsilon = policy_or_recommended(posterior, policy), number("epsilon", epsilon)

@@ -52,6 +52,11 @@ def predictive_check(
 
     The statistics are `transition_counts`, `reward_means` unless the prior knows the rewards, and
     `reward_variances` if the likelihood is Gaussian and the data have `reward_squares`.
+
+    The replicates ignore η, and are not whole episodes. Rows are judged by their deviance, on both sides in a prior
+    check. The p-values in `summary` allow for the number of cells, and are at least 1/(`draws` + 1). Prior p-values are
+    uniform if the visits are fixed. Posterior ones use the data twice, so they test only what a prior shares or holds
+    tightly.
     """
     require_posterior(posterior, "predictive_check")
     if kind not in ("posterior", "prior"):

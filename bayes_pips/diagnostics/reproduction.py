@@ -117,6 +117,13 @@ def reproduce(
     Args:
         folder: Each result is saved here when it is complete. One that is here already is read, not run again.
         quick: A tenth of the episodes, and 4 seeds in place of 64.
+
+    Note:
+        These settings are ours: the environments' numbers, the shuffled actions, 64 runs throughout, and the empirical
+            MDP's optimal policy as every agent's answer. The episodes are the last ticks of the paper's Figure 1.
+            RiverSwim has §5.1's σ² = 1/1000, where Appendix M.1 says 1/20. PIPS has its defaults, with the conditional
+            challenger on MOCA and rejection elsewhere. The draws to find an alternative are 1/Pr(Alt), checked by one
+            real loop of up to 2,000 draws on each inflated posterior.
     """
     names = [environments] if isinstance(environments, str) else list(dict.fromkeys(environments))
     if not names or not set(names) <= set(EPISODES):

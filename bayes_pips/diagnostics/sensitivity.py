@@ -35,6 +35,10 @@ def power_sensitivity(
 
     `prior` and `likelihood` are ArviZ's `psense`, and `diagnosis` compares them with `threshold`. A flat prior
     is the same at every power, so its sensitivity is 0 however much it matters: use `compare_priors` as well.
+
+    A row is not `reliable` if `pareto_k` is above 0.7, if a log density is not finite, if under 100 draws differ from
+    the least, or if a sensitivity is within twice its noise of the threshold. `prior_noise` and `likelihood_noise` are
+    what `psense` gives with the wrong weights. They fall with more `draws`.
     """
     require_posterior(posterior, "power_sensitivity")
     actions, threshold = policy_or_recommended(posterior, policy), number("threshold", threshold, positive=True)

@@ -74,6 +74,16 @@ def regret(
         weakly_communicating: Accept an MDP that is not communicating, if its best gain is the same from every
             state. It has no bounds, and UCRL2's regret on it can grow linearly.
         folder, executor, save_every, workers: As in `simulate`, and so is Ctrl-C.
+
+    Returns:
+        `regret`, which has the rewards' noise, and `pseudo_regret` = Σ visits × gaps, which has less. The plans made,
+        as `episodes`, and those left `unconverged`. The `visits`, the `policy`, the `gain` and the `diameter` D.
+        UCRL2's bounds, in the rewards' units, are `sqrt_bound` = 34 D S √(AT log(T/δ)) and `log_bound` = 34² D² S² A
+        log(T/δ)/ε + εT. They hold for no other agent, and at practical lengths exceed any possible regret.
+
+    Note:
+        A restart takes no step and earns nothing, and states that no episode can occupy are left out. A diameter above
+        about 10¹¹ is refused. Finding it takes a linear system for each state, so pass `bounds=False` for thousands.
     """
     task, given, seeds, times = continuing_form(mdp), named_agents(agents), seed_list(seeds), _times(checkpoints, steps)
     players = {name: _continuing(name, agent) for name, agent in given.items()}

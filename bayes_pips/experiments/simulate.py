@@ -188,6 +188,29 @@ def simulate(
             from there, with more episodes, seeds or agents too. Other settings are refused, and so is a second job.
         executor: A `concurrent.futures.Executor` or a Dask `Client`, in place of the threads.
         workers: Threads. By default, one for each core.
+
+    Returns:
+        The statistics so far, as `transition_counts`, `reward_means` and the summed `reward_squares`. The agent's
+        `policy`, its true `value`, whether that is `correct`, and `performance` = 1 − (V* − value)/abs(V*). `regret`
+        sums V* − Q* over the steps taken. The configuration is in `agent_settings` and the variables that begin with
+        `mdp` and `prior`.
+
+    Note:
+        Past 512 MB of statistics, a result lists them: `visited_transitions` and `visited_cells` are flat positions,
+            padded with −1, and `visited_transition_counts`, `visited_reward_means` and `visited_reward_squares` are the
+            values. The dense variables are then made when they are read, so select a part first.
+
+        A `folder` compares the MDP and the package's agents field by field, a conjugate prior by its tables, and your
+        own code by a digest of the compiled loop. It warns if the versions of bayes-pips or JAX differ. It cannot give
+        a checkpoint that a run passed without recording: a count of checkpoints takes the recorded ones, and a list is
+        refused.
+
+        After Ctrl-C every run is kept up to the leading one's episode. On other processes, or after a second Ctrl-C,
+        that is the last checkpoint that all had passed. Runs whose states would pass 200 MB go in groups of seeds, and
+        only `folder` keeps a later group that is cut short.
+
+        With a conjugate prior, PSRL, UCBVI, SSR and Uniform play their seeds in batches: of 8 on a CPU if the MDP is
+            small, and of up to 1,024 on a GPU.
     """
     plan, runner = (
         Simulation.of(mdp, agents, episodes, seeds, checkpoints, epsilon),

@@ -39,7 +39,7 @@ def labelled_draws(sites: Draws, chains: int, knowledge: Knowledge, problem: Pro
     payoffs = knowledge.structure.payoffs
     alike = len(knowledge.reward_low) == 1 and (payoffs is None or len(payoffs) == len(knowledge.concentration) == 1)
     for name, once in (shared | dict.fromkeys(("rewards", "costs"), alike)).items():
-        if once and name in group and (problem.horizon > 1 or problem.objective.infinite):
+        if once and name in group and problem.horizon > 1:
             group[name] = group[name].isel(stage=0, drop=True)
     for name, values in by_chain.items():
         group[name] = (("chain", "draw", *(f"{name}_dim_{axis}" for axis in range(values.ndim - 2))), values)

@@ -50,6 +50,16 @@ def posterior(
         likelihood: "gaussian", "unknown_variance", or "bernoulli" for rewards at the two ends of the range.
         method: "nuts" samples every site, even where a shortcut exists.
         seed: For the chains of a sampled posterior.
+
+    Note:
+        An unknown σ is log-normal, with a quarter of the range as its median and a log standard deviation of 2, unless
+        the prior has a site `reward_std`. A transition outside the support is an error. So is a sample mean six
+        standard errors outside the range.
+
+        NUTS runs four chains, and doubles them up to 4,096 draws until R-hat is at most 1.02 and the effective size 200
+        in every coordinate. If that fails, or 1% of the trajectories diverge, `doubt` says so. With up to 64
+        coordinates the modes are sought first. If there are several, the draws are tempering's particles, as a chain
+        cannot weigh them.
     """
     if not isinstance(statistics, Statistics):
         raise ValueError(

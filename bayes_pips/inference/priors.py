@@ -74,6 +74,8 @@ def hierarchical(
 
     A stage's row is Dirichlet(`concentration` + `sharing`·`base_transitions`). Its mean reward is normal around
     `base_rewards` with `reward_spread`, or beta if it is Bernoulli. The bases are flat and the scalars log-normal.
+
+    Their medians are 1/2, the number of states, and 0.15 of the range. Their log standard deviations are 1, 2 and 1.
     """
     return _Hierarchical(support, known_rewards, False, reward_range)
 

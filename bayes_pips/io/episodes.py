@@ -77,6 +77,61 @@ def read_episodes(
         autoreset: Whether the row after each episode's end is a vector environment's reset. By default the log shows.
         decimal: "." or ",". Needed only when the numbers do not show it.
         encoding: A text file's encoding.
+
+    Returns:
+        `Statistics`, whose `notes` say what was inferred, and whose `steps` are the rows as arrays of indices. A step
+        whose next state is unknown counts for the rewards only.
+
+    Note:
+        **Columns.** Text is read as by `read_mdp`. These names are recognised too: `s`, `obs` and `observation`; `a`
+        and `act`; `r` and `rew`; `sp`, `s'`, `next_obs` and `new_state`; `ep`, `episode_id` and `trajectory`; `t`, `h`,
+        `stage` and `timestep`; `terminal`, `timeout` and `done`. Without `next_state` it is the state in the episode's
+        next row, and a last row may hold only the final state. Without a step, rows must be in order. Labels that
+        differ only in case or spacing stay apart, with a warning.
+
+        **Refused,** with the row's number: a repeated (episode, step), an empty reward, a next state that contradicts
+        the next row, a row after the episode's end, steps that do not restart, and an action that is not on offer. A
+        missing row is allowed, and is not bridged.
+
+        **States of several columns** have labels joined by " & ". A 2-D array is such a state. A next state is unknown
+        if any part is empty.
+
+        **Bins** hold their lower edge, and the outer ones are open. A tuple of columns, an array or a role may be the
+        key. A next state takes its state's edges. Equal values stay together, so there may be fewer quantile bins than
+        asked for. If four states or actions in five, and at least 20, occur in one episode alone, they look like
+        measurements: fractions are refused, others warn, and `states` or `actions` says that they are categories.
+
+        **Times** such as months 0, 3 and 6 become the stages 0, 1 and 2. At least half of the episodes must begin at
+        the first and go on from each to the next, so time stamps and row counters are refused. A visit that every
+        episode misses cannot be noticed.
+
+        **Counts** are read only if `columns` names them. With an episode column, a count stands for identical episodes
+        and must be constant within each. A column named as `successes` takes the reward's place.
+
+        **Without episodes or steps,** rows in order are split at the flags, as D4RL stores them. If next states show
+        that the rows are not in order, they are transitions of a stationary model. That needs `horizon` and a prior
+        with shared stages. The starts are then the surplus of departures over arrivals, and a warning asks for
+        `initial` if that is inexact.
+
+        **With a row for each subject,** `action` lists a column for each stage, and a stage offers the actions in its
+        column. Each entry of `state` is a column, a tuple of columns, or None for the common state "(start)", and one
+        more entry gives the last state. `reward` lists a column or None for each stage, or is one final outcome. Empty
+        later actions make a short episode.
+
+        **Markers** such as NA, NULL or "." are missing in a binned column, and in an action whose reward is missing
+        too. With a warning, they are missing as a next state that five or more unterminated steps enter and none acts
+        in, and as a later treatment that is never a first one. Any other such action is a label, with a warning, unless
+        it comes only in last steps, which is refused. A later treatment such as "none" is a label if others in that
+        state got another, and is otherwise refused.
+
+        **Resets.** A vector environment spends a row on each reset. If nine ends in ten are followed by one, they are
+        left out. Keep the rows in their logged order. If none leaves a terminal state, or there is no `next_state`,
+        pass `autoreset`.
+
+        **Ends.** Truncation ends nothing, and a row with both flags is terminated. A flag on every row of the last
+        stage is the time limit. Without flags, a short episode has ended if its last state is unknown or never acted
+        in, with a warning. An end in an unknown state enters the added state "(end)". Without a horizon, a state that
+        is entered three times and never acted in is an end, with a warning.
     """
     layout: dict[str, Any] = {"columns": columns, "ignore": ignore, "early_end": early_end, "missing": missing}
     layout |= {"bins": bins, "autoreset": autoreset, "decimal": decimal, "encoding": encoding}

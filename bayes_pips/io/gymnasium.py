@@ -52,6 +52,11 @@ def from_gymnasium(
         reward_std: The standard deviation of the Gaussian noise added to each reward.
         reward_range: Bounds on the mean rewards, for the prior.
         check: Play random actions in a copy of the environment, and refuse it if they contradict `P`.
+
+    Note:
+        A wrapper is refused unless it is Gymnasium's own for time limits, resets, checks, statistics or recording: pass
+        `env.unwrapped`. So is Taxi with `fickle_passenger=True`, which `P` leaves out. The check plays 5,000 steps. It
+        misses small differences in probability, and states that random play does not reach.
     """
     if horizon is None and discount is None:
         raise ValueError("from_gymnasium needs horizon=, the number of steps in an episode, or discount=.")

@@ -79,6 +79,36 @@ def read_mdp(
             is every state, if no row leads to it.
         decimal: For tables, "." or ",". Needed only when the numbers do not show it.
         encoding: For tables, the text encoding.
+
+    Note:
+        Names match whatever their case, spaces and punctuation. An unused column gives a warning, or an error if it
+        looks like a termination flag. A table's columns are:
+
+        - `state`, or `s`, `idstatefrom`, `from`, `from_state`, `state_from`, `current_state`, `source`
+        - `action`, or `a`, `idaction`, `act`
+        - `next_state`, or `s'`, `sp`, `s_next`, `next_s`, `state'`, `state_next`, `idstateto`, `to`, `to_state`,
+          `state_to`, `new_state`, `target`
+        - `probability`, or `p`, `pr`, `prob`, `transition_probability`, `transition_prob`
+        - `reward`, or `r`, `rew`, `rewards`, or failing those `cost` or `costs`
+        - optionally `stage`, from 0 or 1, or `h`, `t`, `step`, `time`, `timestep`
+        - optionally `terminated`, or `terminal`, `terminates`, `done`, `is_terminal`, `is_terminated`, `is_done`
+
+        Labels are kept, with numbers in order before text. 1 and 1.0 are one label, and NA, 007 and 12E4 are text. A
+        column with one number in two forms, such as 1.1 and 1.10, is all text. A state's own rows take the place of a
+        wildcard's. A named `wildcard` may also be an action, or both state and next state, for staying.
+
+        The delimiter is a comma, semicolon, tab or bar. Titles and empty rows are skipped. Numbers may have a decimal
+        comma, or be fractions or percentages.
+
+        The arrays of an `.npz` file mean what they do in `MDP`. Pickles are never loaded, and keywords override the
+        file:
+
+        - `transitions`, or `P`, `T`, `tx_mat`, `transition`, `transition_matrix`, `transition_probabilities`,
+          `transition_probs`
+        - `rewards`, or `R`, `r_mat`, `reward`, `reward_matrix`, or failing those `cost` or `costs`
+        - optionally `initial`, or `d_0`, `p_0`, `mu_0`, `rho_0`, `isd`, `start`, `initial_state`,
+          `initial_distribution`, `initial_state_distrib`
+        - optionally `terminated`, `horizon`, `available`, `state_labels` and `action_labels`
     """
     settings: dict[str, Any] = {"reward_std": reward_std, "reward_range": reward_range}
     settings |= {"discount": discount, "terminal_values": terminal_values}

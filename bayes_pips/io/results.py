@@ -36,7 +36,10 @@ def require_known_format(attributes: Mapping[Any, Any], what: str) -> None:
 
 
 def save(results: xr.Dataset | xr.DataTree, path: FilePath) -> None:
-    """Write runs, a curve, draws or another result as NetCDF. An existing file is replaced only once that succeeds."""
+    """Write runs, a curve, draws or another result as NetCDF. An existing file is replaced only once that succeeds.
+
+    The file is compressed NetCDF-4 followed by a SHA-256 checksum, so xarray reads it too.
+    """
     require_known_format(results.attrs if isinstance(results, xr.Dataset | xr.DataTree) else {}, "This")
     stored: Any
     if isinstance(results, xr.DataTree):

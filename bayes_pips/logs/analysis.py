@@ -28,7 +28,17 @@ if TYPE_CHECKING:
 
 
 class Analysis(Questions):
-    """A report on logged data. Make one with `analyze`, and print it. `Findings` describes its attributes."""
+    """A report on logged data. Make one with `analyze`, and print it. `Findings` describes its attributes.
+
+    `table` has each decision with its visits, its `basis`, its chances of being reached and of being best, and whether
+    it `departs` from the log's `usual_action`. `error_probability` is the chance of losing more than `epsilon`, and
+    `error_probability_among_tried` leaves out untried actions. `next_episodes` are the cells whose data would settle
+    most doubt, and `exploration` goes there. `episodes_needed` such episodes bring that chance to `delta` if each lead
+    is at its lower quartile, and `episodes_if_tied` if the close calls are ties.
+
+    An exported CSV or TSV puts an apostrophe before text that a spreadsheet would run. A binned `age` gets the columns
+    `age_from` and `age_below`, and a name that is taken gets "logged" in front.
+    """
 
     assumptions = report.ASSUMPTIONS
 
@@ -109,6 +119,30 @@ def analyze(
         reward_std: The rewards' standard deviation. By default the log shows it.
         enforce_checks: Whether a failed check withholds the intervals and chances that rest on it.
         draws: The number of posterior draws. By default from 200 to 2,000, fewer for a larger problem.
+
+    Note:
+        **The default ε** is a twentieth of the smaller of two scales, rounded to 1, 2 or 5: the absolute rewards that
+        the policy collects, and the lead of the best policy over the worst.
+
+        **The model.** A step has four parts: whether it ends the episode, where it leads if not, and its reward in
+        either case. Each has a hierarchical Dirichlet prior, sampled by Gibbs. An action's distribution is centred on
+        its state's, and that on the log's. Each level's spread is integrated over, and one node in ten may stand far
+        from its siblings. Stages are shared only at odds of 5 to 1. Rewards are split between their least, their
+        greatest and a usual value, so 0/1 and rare rewards are counts. The tried actions share one imagined reward at
+        each bound (Riou and Honda, 2020). An untried action's mean is uniform over the range, which is doubled upwards
+        if it is undeclared and the best reward is above 1 or a sure 1.
+
+        **The recommendation** is the tried action whose lead over the logged behaviour has the highest 10% quantile. An
+        action is left out of a stage that never has it, though its overall share predicts ten.
+
+        **The claims.** The recommendation's interval holds both the posterior's and the held-out one. `value` is its
+        value in the posterior mean MDP, lowered halfway to the held-out estimate if that is less. `beats_behaviour` is
+        the smaller of the two chances. The interval for V* adds the median loss, and reaches at least the posterior's
+        quantile. Another policy's value is the doubly robust estimate, in an interval that also holds the posterior's.
+
+        **The checks** fail if the mean return of the log and the model differ by 3 standard errors, or if the previous
+        step predicts the next state or reward by 4.5 standard errors against shuffling. Without a horizon the mean
+        return cannot be checked.
     """
     epsilon = None if epsilon is None else number("epsilon", epsilon)
     if not 0.01 <= number("delta", delta) <= 0.5:

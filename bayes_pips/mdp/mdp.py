@@ -38,6 +38,12 @@ class MDP:
         reward_range: Bounds on the mean rewards, for the prior. By default [0, 1], widened to hold them.
         state_labels, action_labels: Names for results and messages. By default, the indices.
         order: "action-first" reads `(action, state, next_state)`, as pymdptoolbox writes it.
+
+    Note:
+        Rows within 0.001 of summing to 1 are renormalised, and others are refused. SciPy sparse input is a list of
+        matrices, one for each action or each state, or one matrix of stacked rows. If its shape does not show the
+        order, a warning asks for `order`. A mean reward outside a declared range is an error, and rewards are never
+        clipped or rescaled.
     """
 
     def __init__(

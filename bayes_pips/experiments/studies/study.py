@@ -67,6 +67,27 @@ class Study:
         available: The actions on offer, as for `read_episodes`: a mapping from states to their actions, a table, or
             an array that is False for the `([stage,] state, action)` that cannot be taken.
         early_end: Where no column marks termination, whether short episodes were "terminated" or "truncated".
+
+    Note:
+        With bounds alone the likelihood is Bernoulli, or under a prior whose rewards are not uniform it has σ = (high −
+        low)/2. With `reward_std`, a cell's first ten rewards count as if σ were half the range, and later ones as if it
+        were at least their own spread. If they contradict σ, any bounds are used instead.
+
+        Without `initial`, the test uses upper bounds on each state's chance, which take δ/10. Without
+        `terminal_states`, any end that is not in a state where no episode acts adds the state "(end)", for which a
+        prior of fixed size has no room. Without a range, nothing is certified while a mean is √(2 log SAH) + 2 standard
+        errors outside [0, 1]. Without `early_end`, nothing is while unflagged episodes stop early. `tell` refuses data
+        that contradict a declaration, such as a mean six standard errors outside the range. `declare` the right value,
+        and tell them again.
+
+        `tell` refuses a table as a repeat if half of its reused episode names come with the same steps as before,
+        unless it is one episode after a new `ask`. It also refuses one that begins with all the steps of an earlier
+        one, or of the starting log. A study holds fewer than 2³¹ − 1 episodes. Its file grows by 24 bytes a name, 16 a
+        table and 8 a save.
+
+        From a log, `reward_bounds` alone keeps only the log's model of the transitions. With `reward_std` and no range,
+        means may lie one width beyond the log's range and [0, 1], and nothing is certified while all rewards are the
+        same. Counts above 1 start the agent afresh, with all the data.
     """
 
     def __init__(
