@@ -58,6 +58,13 @@ def test_loo_agrees_with_exact_leave_one_out(likelihood):
     assert np.allclose(draws["log_likelihood"]["steps"].sum("observation"), whole)
 
 
+def test_loo_takes_observations_that_the_prior_knows():
+    statistics = bp.Statistics.from_counts([[[[30], [20]]]], [[[0.6, 0.5]]], reward_squares=[[[15, 9]]])
+    draws = bp.posterior(statistics, reward_std=STD).sample(1000, log_densities=True)
+    found, known = azs.loo(draws, pointwise=True), draws["log_likelihood"]["observed_kind"] == "transition"
+    assert known.sum() == 50 and abs(found.elpd_i[known.to_numpy()]).max() < 1e-8 and found.pareto_k.max() < 0.7
+
+
 def one_mean(problem):
     level = numpyro.sample("level", dist.Uniform(0, 1))
     numpyro.sample("transitions", dist.Dirichlet(np.ones((2, 2, 2))).to_event(2))

@@ -183,3 +183,22 @@ def test_the_probability_of_being_right_over_several_stages_matches_plain_sampli
     found = in_float64(complement)(case.posterior(), case.policy, epsilon, Goal(0.15), generator, None, None)
     assert 50 < hits < 5000 and not found.doubt
     assert abs(found.log_prob - np.log(hits / 200_000)) < 4 * np.hypot(found.stderr, hits**-0.5)
+
+
+def test_the_probability_of_being_right_is_the_same_without_conjugacy():
+    generator = np.random.default_rng(3)
+    case = random_case(generator, (3, 3, 2)).scaled(0.1)
+    policy = np.where(generator.random(case.policy.shape) < 0.5, 1 - case.policy, case.policy)
+    exact, sampled = (
+        in_float64(complement)(case.posterior(method=method), policy, 0.05, Goal(0.25), generator, None, None)
+        for method in ("auto", "nuts")
+    )
+    assert exact.log_prob < -10 and not exact.doubt and not sampled.doubt
+    assert abs(exact.log_prob - sampled.log_prob) < 4 * np.hypot(exact.stderr, sampled.stderr)
+
+
+def test_the_bottleneck_is_a_cell_that_can_be_visited():
+    mdp = bp.MDP(np.full((2, 2, 2, 2), 0.5), [[[0.6, 0.4], [1.0, 0.0]], [[0.9, 0.1], [0.9, 0.1]]], reward_std=STD)
+    rates = bp.allocation_rates(bp.simulate(mdp, bp.agents.Uniform(), episodes=500, seeds=1, **QUIET), **QUIET)
+    assert not rates["gain"].sel(stage=0, state=1).any() and rates["gain"].max(["state", "action"]).argmax("stage") == 0
+    assert (rates["gain"] * rates["allocation"]).sum() == pytest.approx(rates["rate"].item(), rel=0.01)

@@ -27,7 +27,7 @@ from bayes_pips.inference.base_posterior import Posterior
 from bayes_pips.inference.belief import Belief
 from bayes_pips.inference.density import Density, Points
 from bayes_pips.inference.integration import Mass, Particles, integrate
-from bayes_pips.inference.laplace import find_modes, polished
+from bayes_pips.inference.laplace import find_modes, normal_at, polished
 from bayes_pips.inference.posterior import on_every_site
 from bayes_pips.inference.reference import Reference
 from bayes_pips.inference.resampling import effective_size, systematic_resample
@@ -283,7 +283,9 @@ def _in_model(density: Density, event: Event, generator: np.random.Generator) ->
         weights = weights * min(1.7 * (violation / _OUTSIDE) ** 0.25, 4)
     for _ in range(8):
         edge = find_modes(penalised, generator, centre)
-        runs = [integrate(penalised, Reference.at_modes(edge), generator) for _ in range(2)]
+        # On the penalty's ridges, differences would give a spike. The posterior's own shape is safely wide.
+        wide = [normal_at(density, mode.centre, mode.log_density, landscape.modes[0]) for mode in edge.modes]
+        runs = [integrate(penalised, Reference.at_modes(edge._replace(modes=wide)), generator) for _ in range(2)]
         part, centre = Mass.of([_outside_alt(run, penalised) for run in runs]), edge.modes[0].centre
         if part.log > Mass.of(runs).log + math.log(_OUTSIDE / 10):
             total = Mass.of(whole)

@@ -73,7 +73,7 @@ def contraction(
         epsilon: By default `simulate`'s.
         policy: By default the true optimal one.
         right: Whether to estimate `log_prob_right` where the error probability is too near 1 to give it. That is
-            slow, so by default it needs `priors`, or a prior that is neither flat nor hierarchical.
+            slow, so by default it is left NaN under flat and hierarchical priors.
         target_stderr: The standard error to aim for in each log probability.
         workers: Threads. By default, one for each core.
 
@@ -101,8 +101,6 @@ def contraction(
             "that the best action is, somewhere, none of the truly optimal ones.",
             stacklevel=3,
         )
-    if right is None:
-        right = priors is not None or any(model.method == "nuts" or not model.cells.is_flat for model in models)
     scores = _Scores(mdp, records, coords, models, truths, epsilon, goal, seed, right)
     interrupted = not scores.fill(progress, workers) or runs.attrs.get("interrupted")
     settings, dims = runs["agent_settings"], tuple(coords)
@@ -139,12 +137,16 @@ class _Scores:
         epsilon: float,
         goal: Goal,
         seed: int,
-        right: bool,
+        right: bool | None,
     ) -> None:
         self._mdp, self._records, self._coords, self._models, self._truths = mdp, records, coords, models, truths
         self._epsilon, self._goal, self._seed, self._estimates_right = epsilon, goal, seed, right
         self._reachable, shape = staged_solution(mdp).reachable, tuple(map(len, coords.values()))
         self._wrong, self._right = (np.full(shape, each, object) for each in (_UNMADE, _UNASKED))
+
+    def _wants_right(self, model: Model) -> bool:
+        informative = model.method == "nuts" or not model.cells.is_flat
+        return informative if self._estimates_right is None else self._estimates_right
 
     def _work(self, indices: list[tuple[int, ...]], advance: Advance) -> None:
         previous, mdp = None, self._mdp
@@ -160,9 +162,13 @@ class _Scores:
                 *question, self._goal, generator, known=self._reachable, tied=truth.tied, previous=previous
             )[0]
             right = _by_subtraction(previous)
-            if right is _UNASKED and self._estimates_right and not math.isnan(previous.log_prob):
+            if right is _UNASKED and self._wants_right(posterior.read) and not math.isnan(previous.log_prob):
                 goal = Goal(max(self._goal.stderr, _RIGHT_STDERR))
                 right = complement(*question, goal, generator, self._reachable, truth.tied)
+                if not right.doubt and right.log_prob < -1:
+                    # It says more exactly how far below 1 the error probability is.
+                    log_prob = math.log1p(-math.exp(right.log_prob))
+                    previous = replace(previous, log_prob=log_prob, stderr=right.stderr * math.expm1(-log_prob))
             self._wrong[index], self._right[index] = previous.without_draws(), right
             advance(1)
 

@@ -37,6 +37,7 @@ def plot_contraction(
     Args:
         bound: Each distinct Γ_M in the curve is computed, unless this supplies it or is False.
         quantity: "log_odds" is `log_prob` less `log_prob_right`. It falls through 0 as the data overcome a prior.
+            A checkpoint is left out if some seed lacks the quantity.
         log: Whether the vertical axis is logarithmic. By default it is if there are several priors.
         label: Added to the agents' names, to tell them from those of another curve on the same axes.
     """
@@ -86,10 +87,7 @@ def _quantity(curve: xr.Dataset, quantity: Quantity) -> tuple[xr.DataArray, xr.D
     """Its values, and whether they are reliable, with a dimension for the priors."""
     if quantity in ("rate", "log_prob"):
         values, reliable = curve[quantity], curve["reliable"]
-    elif (
-        "log_prob_right" not in curve
-        or (curve["log_prob_right"].isnull() & curve["reliable"] & (curve["doubt_right"] == "")).any()
-    ):
+    elif "log_prob_right" not in curve or curve["log_prob_right"].isnull().all():
         raise ValueError("This curve lacks the probability of being right. Make it with contraction(runs, right=True).")
     else:
         values, reliable = curve["log_prob_right"], curve["reliable"] & (curve["doubt_right"] == "")

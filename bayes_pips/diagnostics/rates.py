@@ -115,7 +115,8 @@ def allocation_rates(
         adversary.respond(visits, _ACCURACY, Care.THOROUGH)
         cuts, rates[run] = adversary.respond(visits, _ACCURACY, Care.EXHAUSTIVE)
         if len(cuts):
-            gains[run] = cuts[np.tensordot(cuts, pool_stages(visits, cuts.shape[1]), 3).argmin()]
+            pooled = pool_stages(visits, cuts.shape[1])
+            gains[run] = cuts[np.tensordot(cuts, pooled, 3).argmin()] * (pooled > 0)
         advance(1)
 
     run_jobs(work, list(np.ndindex(shape)), total=rates.size, unit="runs", progress=progress, workers=None)

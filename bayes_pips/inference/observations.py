@@ -12,6 +12,8 @@ from bayes_pips.io.visited import CELL, ROW
 from bayes_pips.mdp.statistics import Statistics
 from bayes_pips.memory import require_memory
 
+_NEGLIGIBLE = 1e-9
+
 
 class Observations:
     """Of `statistics`, under the dense draws in `group`. `reward_std` is σ unless that is drawn too."""
@@ -55,7 +57,10 @@ class Observations:
             "observation",
             np.repeat(["transition", "reward"][: len(cells)], list(map(len, cells))),
         )
-        values = eta * np.concatenate(parts, -1).reshape(*self._shape, -1)
+        values = eta * np.concatenate(parts, -1)
+        # ArviZ refuses an observation whose likelihood is the same in every draw, as a known transition's is.
+        values[:, np.ptp(values, axis=0) < _NEGLIGIBLE] += np.linspace(-_NEGLIGIBLE, _NEGLIGIBLE, len(values))[:, None]
+        values = values.reshape(*self._shape, -1)
         return xr.Dataset(
             {"steps": ((*SAMPLE, "observation"), values)},
             self._sample | {"observation": np.arange(values.shape[-1])} | coords,
