@@ -110,6 +110,17 @@ class Case:
         return tuple(np.concatenate(part) for part in zip(*kept, strict=True))
 
 
+def share_mistaken(mdp, statistics, draws, generator):
+    """Of plain draws under the paper's prior, whose best action is somewhere none of the truly optimal ones."""
+    solution, mistaken = bp.solve(mdp), 0
+    case = Case(statistics.transition_counts, statistics.reward_means, solution.policy, reward_std=mdp.likelihood_std)
+    for _ in range(draws // 2000):
+        best = optimal_q(*case.draw(2000, generator)).argmax(-1)
+        optimal = np.take_along_axis(solution.optimal_actions[None], best[..., None], -1)[..., 0]
+        mistaken += (~optimal & solution.reachable).any((1, 2)).sum()
+    return mistaken / draws
+
+
 def random_case(generator, shape, *, epsilon=0.0, shared=False, successors=None, unvisited=False):
     """Uneven counts from a random MDP, with the policy that is optimal for them.
 

@@ -14,7 +14,7 @@ import bayes_pips as bp
 from bayes_pips.alternative.complement import complement
 from bayes_pips.alternative.goal import Goal
 from bayes_pips.precision import in_float64
-from tests.oracles import Case, random_case
+from tests.oracles import random_case, share_mistaken
 
 QUIET = {"progress": False}
 MEANS, STD = np.array([0.6, 0.5, 0.3]), 0.5
@@ -158,18 +158,11 @@ def test_with_ties_a_bandit_matches_quadrature_and_its_rate_a_closed_form():
 def test_with_ties_a_lock_matches_plain_sampling_on_both_sides():
     mdp = bp.environments.combination_lock(states=3, horizon=3, actions=2, reward_std=0.6)
     runs = bp.simulate(mdp, bp.agents.Uniform(), episodes=90, seeds=1, checkpoints=[2], **QUIET)
-    curve, solution = bp.contraction(runs, right=True, **QUIET).squeeze(), bp.solve(mdp)
+    curve = bp.contraction(runs, right=True, **QUIET).squeeze()
     for episode in curve["episode"].to_numpy():
-        statistics = bp.statistics_of(runs.sel(episode=episode))
-        case = Case(statistics.transition_counts, statistics.reward_means, solution.policy, reward_std=0.6)
-        rows, rewards = case.draw(200_000, np.random.default_rng(0))
-        values, mistaken = np.zeros((200_000, 3)), np.zeros(200_000, bool)
-        for stage in (2, 1, 0):
-            q = rewards[:, stage] + np.einsum("dsan,dn->dsa", rows[:, stage], values)
-            values, optimal = q.max(-1), solution.optimal_actions[stage, np.arange(3), q.argmax(-1)]
-            mistaken |= (~optimal & solution.reachable[stage]).any(-1)
+        share = share_mistaken(mdp, bp.statistics_of(runs.sel(episode=episode)), 200_000, np.random.default_rng(0))
         found = curve.sel(episode=episode)
-        for side, hits in (("", mistaken.sum()), ("_right", (~mistaken).sum())):
+        for side, hits in (("", 200_000 * share), ("_right", 200_000 * (1 - share))):
             error = np.hypot(found[f"stderr{side}"], (1 / hits - 1 / 200_000) ** 0.5)
             assert hits > 20 and abs(found[f"log_prob{side}"] - np.log(hits / 200_000)) < 4 * error
 

@@ -36,7 +36,7 @@ from bayes_pips.cli.outputs import (
     to_json,
 )
 
-# The defaults for a small MDP, and for one with more than `_MANY_CELLS`, where an estimate takes seconds.
+# The defaults for a small MDP, and for one with ties or more than `_MANY_CELLS`, where an estimate takes seconds.
 _SMALL = {"agents": ("SharpPIPS", "PIPS", "PSRL", "Uniform"), "seeds": 8, "checkpoints": 10}
 _LARGE = {"agents": ("SharpPIPS", "PSRL", "Uniform"), "seeds": 4, "checkpoints": 5, "bound_seconds": 90}
 _MANY_CELLS = 2000
@@ -53,15 +53,15 @@ _USUAL_STEPS = 100
     "--agents",
     "agents",
     multiple=True,
-    help="Repeat, or separate by commas.  [default: SharpPIPS,PIPS,PSRL,Uniform; no PIPS if large or endless]",
+    help="Repeat, or separate by commas.  [default: SharpPIPS,PIPS,PSRL,Uniform; no PIPS if large, tied or endless]",
 )
 @click.option("--episodes", type=int, help="[default: 50/Γ, from 1,000 to 50,000]")
-@click.option("--seeds", type=int, help="[default: 8; on a large MDP, 4]")
-@click.option("--checkpoints", type=int, help="[default: 10; on a large MDP, 5]")
+@click.option("--seeds", type=int, help="[default: 8; if large or tied, 4]")
+@click.option("--checkpoints", type=int, help="[default: 10; if large or tied, 5]")
 @priors_options
 @mdp_options
 @click.option("--bound/--no-bound", default=True, help="Compute the optimal rate Γ.  [default: yes]")
-@click.option("--bound-seconds", type=float, help="Settle for Γ's bracket by then.  [default: on a large MDP, 90]")
+@click.option("--bound-seconds", type=float, help="Settle for Γ's bracket by then.  [default: if large or tied, 90]")
 @click.option("--plot", type=OUTPUT_FILE, help="[default: SOURCE-contraction.png]")
 @click.option("--save", type=OUTPUT_FILE, help="Write the curves to this NetCDF file.")
 @click.option("--save-runs", type=OUTPUT_FILE, help="Write the runs to this NetCDF file.")
@@ -87,7 +87,8 @@ def contraction(source: str, **options: Any) -> None:
 
 def _with_defaults(mdp: "bp.MDP", options: dict[str, Any]) -> dict[str, Any]:
     """Those that suit the MDP's size, and a prior under which the curve can fall."""
-    defaults: dict[str, Any] = _LARGE if mdp.problem.available.size > _MANY_CELLS else _SMALL
+    is_slow = mdp.problem.available.size > _MANY_CELLS or (not options["epsilon"] and len(bp.solve(mdp).ties))
+    defaults: dict[str, Any] = _LARGE if is_slow else _SMALL
     defaults = defaults | ({"agents": _LARGE["agents"]} if mdp.objective.infinite else {})
     options = options | {name: value for name, value in defaults.items() if options[name] in (None, ())}
     if not (excess := flat_prior_excess(mdp, options)):
