@@ -7,13 +7,13 @@ from .alternative.rate import LowerBound as LowerBound
 from .alternative.rate import lower_bound as lower_bound
 from .alternative.ties import TieError as TieError
 from .cache import cache_compilations as cache_compilations
+from .diagnostics.allocation_plots import plot_allocation as plot_allocation
 from .diagnostics.comparison import compare_priors as compare_priors
 from .diagnostics.contraction import contraction as contraction
 from .diagnostics.doubt import doubt_map as doubt_map
 from .diagnostics.doubt_plots import plot_doubt_map as plot_doubt_map
 from .diagnostics.identification import identification_rate as identification_rate
 from .diagnostics.identification import plot_identification as plot_identification
-from .diagnostics.plots import plot_allocation as plot_allocation
 from .diagnostics.plots import plot_contraction as plot_contraction
 from .diagnostics.predictive import PredictiveCheck as PredictiveCheck
 from .diagnostics.predictive import predictive_check as predictive_check

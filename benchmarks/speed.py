@@ -23,10 +23,12 @@ _FIRST_RESULT = (
 )
 
 
-def measured(arguments, folder=None):
+def measured(arguments, folder=None, cache=""):
     """A process's output, its seconds and its peak memory."""
     started = time.perf_counter()
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, cwd=folder) as process:
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, text=True, cwd=folder, env=os.environ | {"BAYES_PIPS_CACHE": cache}
+    ) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -58,12 +60,14 @@ def commands(wanted):
         for line in workloads.COMMANDS
     }
     lines["first result from Python"] = [sys.executable, "-c", _FIRST_RESULT]
-    yield "| Command | s | GB |"
+    yield "| Command | First run, s | Second run, s | GB |"
     with tempfile.TemporaryDirectory() as folder:
         workloads.write_inputs(folder)
         for name, arguments in lines.items():
             if wanted(name):
-                yield f"| {name} | {' | '.join(measured(arguments, folder)[1:])} |"
+                cache = tempfile.mkdtemp(dir=folder)
+                (_, first, memory), (_, second, _) = (measured(arguments, folder, cache) for _ in range(2))
+                yield f"| {name} | {first} | {second} | {memory} |"
 
 
 def report(options):

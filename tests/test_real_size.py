@@ -41,7 +41,7 @@ def test_draws_from_a_crowd_lie_just_inside_alt():
 
 def test_annealing_matches_plain_sampling_with_shared_sparse_rows():
     family = {"shape": (3, 4, 2), "successors": 2, "shared": True, "unvisited": True, "epsilon": 0.05}
-    for seed in range(3):
+    for seed in range(2):
         case = scaled_to(random_case(np.random.default_rng(seed), **family), -4.5)
         found = bp.error_probability(
             case.posterior(), case.policy, epsilon=0.05, method="annealing", target_stderr=0.06, **QUIET

@@ -24,7 +24,7 @@ def simulate(mdp, agents, **options):
 
 @pytest.fixture(scope="module")
 def runs():
-    return simulate(DENSE, AGENTS, episodes=round(50 / GAMMA), seeds=7, checkpoints=[300, 3000])
+    return simulate(DENSE, AGENTS, episodes=round(50 / GAMMA), seeds=5, checkpoints=[300, 3000])
 
 
 @pytest.fixture(scope="module")

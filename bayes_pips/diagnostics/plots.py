@@ -1,4 +1,4 @@
-"""Plots of contraction curves, and of the allocations behind them."""
+"""Plots of contraction curves."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -132,17 +132,14 @@ def _scale_axes(ax: Axes, quantity: Quantity, log: bool, medians: np.ndarray, ga
         return
     ax.set_yscale("log" if log else "linear")
     ax.autoscale(axis="y")
+    last, every = (
+        rates[np.isfinite(rates) & (rates > 0)] for rates in (np.r_[gammas, medians[..., -1].ravel()], medians)
+    )
     if not log:
         ax.set_ylim(bottom=0)
-    elif (
-        len(shown := np.r_[gammas, medians[..., -1].ravel()])
-        and (shown := shown[np.isfinite(shown) & (shown > 0)]).size
-    ):
+    elif last.size:
         # Where the error probability is near 1, the rate is nearly 0 and would take up the whole axis.
-        ax.set_ylim(
-            max(shown.min() / 10, shown.max() * 1e-6),
-            2.5 * max(shown.max(), np.nanmax(np.where(np.isfinite(medians), medians, 0))),
-        )
+        ax.set_ylim(max(last.min() / 10, last.max() * 1e-6), 2.5 * every.max(initial=last.max()))
 
 
 def _axis_label(curve: xr.Dataset, quantity: Quantity) -> str:
@@ -151,61 +148,3 @@ def _axis_label(curve: xr.Dataset, quantity: Quantity) -> str:
     wrong, right = (f"loss > {epsilon:g}", f"loss ≤ {epsilon:g}") if epsilon else (wrong, right)
     labels = f"−log Pr({wrong}) / t", f"log Pr({wrong})", f"log Pr({right})", f"log odds of {wrong}"
     return dict(zip(get_args(Quantity), labels, strict=True))[quantity]
-
-
-def plot_allocation(rates: xr.Dataset, *, axes: Sequence[Axes] | None = None) -> list[Axes]:
-    """Each agent's visits to each cell against the optimal ones, from `allocation_rates`, as medians over the seeds.
-
-    A point below the diagonal is a cell that the agent visits too seldom. A ring marks the cell where more visits would
-    raise the rate most. The optimal visits to a cell that decides nothing are not unique.
-    """
-    if not isinstance(rates, xr.Dataset) or "optimal_allocation" not in rates:
-        raise ValueError("plot_allocation takes the result of allocation_rates(runs).")
-    rates = rates.expand_dims([dim for dim in ("agent", "seed") if dim not in rates.dims])
-    axes = panels(rates.sizes["agent"], (3.6 * rates.sizes["agent"], 4), axes, sharey=True)
-    for index, ax in enumerate(axes):
-        one = rates.isel(agent=index)
-        one = one[["allocation", "optimal_allocation", "gain"]].sum("stage") if one["shared_stages"].all() else one
-        own, best = xr.broadcast(
-            one["allocation"].median("seed"),
-            one["optimal_allocation"].max("seed")
-            if "seed" in one["optimal_allocation"].dims
-            else one["optimal_allocation"],
-        )
-        met = ((own > 0) | (best > 0)).to_numpy()
-        ax.scatter(
-            best.to_numpy()[met], own.to_numpy()[met], s=14, alpha=0.6, color=f"C{index}", linewidths=0, clip_on=False
-        )
-        gains = one["gain"].mean("seed")
-        cell = gains.argmax(...)
-        place = ", ".join(f"{dim} {gains[dim][at].item()}" for dim, at in cell.items())  # type: ignore[union-attr]
-        ax.scatter(
-            best[cell],
-            own[cell],
-            s=110,
-            facecolors="none",
-            edgecolors="black",
-            label=literal(f"bottleneck:\n{place}"),
-            clip_on=False,
-        )  # type: ignore[index]
-        top = 1.5 * max(
-            rates["allocation"].sum("stage").max().item() if "stage" not in own.dims else 1,
-            own.max().item(),
-            best.max().item(),
-        )
-        ax.plot([0, top], [0, top], color="0.6", linewidth=0.8, zorder=0)
-        # Below one visit in the whole run, the axes are linear.
-        scale: Any = {
-            "value": "symlog",
-            "linthresh": 10 ** np.floor(-np.log10(rates["episode"].item())),
-            "linscale": 0.5,
-        }
-        ax.set_xscale(**scale)
-        ax.set_yscale(**scale)
-        share = (rates["rate"] / rates["gamma"]).isel(agent=index).median().item()
-        ax.set_title(f"{rates['agent'][index].item()}: can reach {share:.2g} Γ", parse_math=False, fontsize="medium")
-        ax.set(xlim=(0, top), ylim=(0, top), xlabel="optimal visits per episode")
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.18), fontsize="small")
-    axes[0].set_ylabel("the agent's visits per episode")
-    return axes
