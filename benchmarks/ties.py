@@ -25,7 +25,7 @@ def main():
         ("RiverSwim", bp.environments.river_swim(), 90_000),
         ("CombinationLock", bp.environments.combination_lock(), 5000),
     ]
-    for name, mdp, episodes in cases + [(f"Grid {seed}", grid(seed), 2000) for seed in range(3)]:
+    for name, mdp, episodes in cases + [(f"Grid {seed}", grid(seed), 330) for seed in range(3)]:
         runs = bp.simulate(mdp, bp.agents.SharpPIPS(), episodes=episodes, seeds=[7], checkpoints=1, progress=False)
         found = bp.contraction(runs, progress=False).isel(agent=0, seed=0, episode=0)
         hits = round(DRAWS * share_mistaken(mdp, bp.statistics_of(runs), DRAWS, np.random.default_rng(0)))

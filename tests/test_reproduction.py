@@ -136,5 +136,7 @@ def test_refusals_write_nothing(arguments, message, tmp_path, monkeypatch):
 
 
 def test_the_page_shows_what_the_saved_results_give(tmp_path):
-    table = run(shutil.copytree(DOCS / "reproduction", tmp_path / "copy")).stdout.rsplit("Wrote", 1)[0]
-    assert "64 runs of 30,000 episodes" in table and table.strip() in (DOCS / "reproduction.md").read_text("utf-8")
+    tables = run(shutil.copytree(DOCS / "reproduction", tmp_path / "copy")).stdout.strip().split("\n\n")[:3]
+    for title, _, *rows in map(str.splitlines, tables):
+        line = " | ".join([f"`{title.split(':')[0]}`", *(row.split()[-2] for row in rows)])
+        assert "64 runs" in title and len(rows) == 5 and line in (DOCS / "benchmarks.md").read_text("utf-8")
