@@ -28,20 +28,22 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         os.environ.setdefault("XLA_FLAGS", flags)
 
 # These files run their compiled code for long, or compare its last digits with those of other processes.
-_LONG_RUNNING = ("real_size", "regret", "reproduction", "simulate", "live", "sweep", "examples")
-# These files take longest. They go first, so that no core idles at the end.
+_OPTIMISED = ("real_size", "regret", "reproduction", "simulate", "live", "sweep", "examples")
+# Of the others, these take longest. They go next, so that no core idles at the end.
 _SLOWEST = (
     "priors",
+    "priors_dimension",
     "structured",
     "error_probability",
-    "real_size",
     "discounted",
     "sparse",
     "stored",
-    "study",
     "identify",
-    "sweep",
 )
+
+
+def _name(path):
+    return path.stem.removeprefix("test_")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -49,8 +51,12 @@ def _optimised_only_where_it_pays(request):
     """Most tests spend far longer compiling than running, and XLA compiles a third quicker if it does not optimise."""
     import jax
 
-    jax.config.update("jax_disable_most_optimizations", request.path.stem.removeprefix("test_") not in _LONG_RUNNING)
+    quick = _name(request.path) not in _OPTIMISED
+    if quick != jax.config.values["jax_disable_most_optimizations"]:
+        jax.config.update("jax_disable_most_optimizations", quick)
+        # The two kinds of code differ in their last digits, so they must not mix.
+        jax.clear_caches()
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOWEST)
+    items.sort(key=lambda item: (_name(item.path) not in _OPTIMISED, _name(item.path) not in _SLOWEST))

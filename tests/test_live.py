@@ -44,11 +44,15 @@ def identify(env, **options):
 
 
 def test_identify_certifies_a_policy_through_reset_and_step_alone():
-    result = identify(env := Hidden(), agent=None, epsilon=0.1, seeds=2)
+    result = identify(env := Hidden(), agent=None, epsilon=0.1, seeds=1)
     assert result["stopped"].all() and result["episodes"].sum() == env.episodes and "value" not in result
     assert all(bp.evaluate(EASY, policy) == pytest.approx(2.7) for policy in result["policy"].to_numpy())
     assert result["action"].to_numpy().tolist() == [-1, 0, 1] and "No initial" in result["statement"][0].item()
-    assert identify(Hidden(), agent=None, epsilon=0.1, seeds=[1])["episodes"].item() == result["episodes"][1]
+
+
+def test_a_live_run_depends_on_its_seed_alone():
+    both, alone = (identify(Hidden(), seeds=seeds, max_episodes=5) for seeds in (2, [1]))
+    assert (alone["policy"][0] == both["policy"][1]).all() and (both["policy"][0] != both["policy"][1]).any()
 
 
 def test_ctrl_c_keeps_the_whole_episodes(tmp_path):
