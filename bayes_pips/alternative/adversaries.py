@@ -139,10 +139,10 @@ class _AmongCells(Adversary):
 
     def _effort(self, event: Event, accuracy: float, care: Care) -> tuple[int, Effort]:
         """How many of the known modes to follow, and how hard to look for others."""
-        slots = min(self._slots, 128) if self.countless else self._slots
         if not self.countless:
             effort = Effort.thorough(event) if care else Effort(sweep=False, patience=0)
-            return slots, effort._replace(iterations=40, tolerance=accuracy, overshoot=True)
+            return self._slots, effort._replace(iterations=40, tolerance=accuracy, overshoot=True)
+        slots = min(self._slots, 128)
         effort = Effort.among_many(slots if care else slots // 4, accuracy)._replace(overshoot=True)
         if not care:
             return slots // 6, effort

@@ -101,9 +101,9 @@ class Pilot:
 
 def by_counting(belief: Belief, event: Event, pilot: Pilot, goal: Goal, generator: np.random.Generator) -> Estimate:
     """The share of plain draws in Alt. If the pilot has enough of them, it is the answer."""
-    draws = goal.draws(pilot.share, 2 * affordable_gradients(belief, event))
     if not goal.keep and pilot.hits >= max(goal.stderr**-2, 2 * MIN_EFFECTIVE_DRAWS):
         return pilot.reservoir.estimate("counting")
+    draws = goal.draws(pilot.share, 2 * affordable_gradients(belief, event))
     return fill(counting_batches(belief, event), draws, goal.keep, generator)[0].estimate("counting")
 
 
