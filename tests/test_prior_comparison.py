@@ -202,3 +202,11 @@ def test_bad_input_is_named():
     for factor, fault in ((0.5, "whole counts"), (0, "no visits")):
         with pytest.raises(ValueError, match=fault):
             bp.predictive_check(bp.posterior(bp.Statistics.from_counts(factor * COUNTS, MEANS, problem=PROBLEM)))
+
+
+def test_what_cannot_be_replicated_is_refused_before_any_draw(monkeypatch):
+    posterior = bp.posterior(bp.Statistics.from_counts(COUNTS / 2, MEANS, problem=PROBLEM))
+    monkeypatch.setattr(type(posterior), "_draws", None)
+    for call in (lambda: bp.predictive_check(posterior), lambda: posterior.sample(100, full=True)):
+        with pytest.raises(ValueError, match="whole counts"):
+            call()

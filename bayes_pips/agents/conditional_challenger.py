@@ -1,5 +1,6 @@
 """PIPS's default challenger: a chain on the posterior given Alt, whose cost does not grow."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from bayes_pips.agents.challengers import Challenger, Tries
 from bayes_pips.alternative.descent import Effort, Modes
 from bayes_pips.alternative.event import Event
-from bayes_pips.alternative.mixture import Mixture, propose
+from bayes_pips.alternative.mixture import Mixture, sharpen, tilted_draw
 from bayes_pips.alternative.modes import search, slot_count
 from bayes_pips.alternative.tilting import origin, reward_log_normaliser, row_excess
 from bayes_pips.checks import whole_number
@@ -127,10 +128,12 @@ class ConditionalChallenger(Challenger):
         (point, shares), mixture, steps = place, guide.mixture, jnp.arange(self.steps + 1)
         choice_key, draw_key = jax.random.split(key)
         choice, acceptance = jax.random.uniform(choice_key, (2, len(steps)))
-        is_held = holding & (steps == 0)
-        components = choose(jnp.exp(jnp.where(is_held[:, None], shares, mixture.log_share)), choice)
-        draw = jax.vmap(lambda key, component, held: propose(key, belief, event, mixture, component, (held, point)))
-        points, log_ratios = draw(jax.random.split(draw_key, len(steps)), components, is_held)
+        components = choose(jnp.exp(jnp.where(steps[:, None] == 0, shares, mixture.log_share)), choice)
+        keys = jax.random.split(draw_key, len(steps))[1:]
+        drawn = jax.lax.map(lambda each: tilted_draw(each[0], belief, mixture, each[1]), (keys, components[1:]))
+        # The chain's own point comes first, and is only weighed.
+        candidates = jax.tree.map(lambda own, new: jnp.concatenate([own[None], new]), (point, jnp.zeros(2)), drawn)
+        points, log_ratios = jax.vmap(partial(sharpen, belief, event, mixture))(components, *candidates)
         all_shares = jnp.concatenate([shares[None], jax.lax.map(guide.responsibilities.at, points[1:])])
 
         def log_density(point: Point, component: Array) -> Array:

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
 from bayes_pips.alternative.event import Event
@@ -23,7 +22,7 @@ from bayes_pips.alternative.moves import Position, hamiltonian_move, point_at, p
 from bayes_pips.alternative.tilting import log_normaliser, origin, sample_tilted
 from bayes_pips.alternative.weights import Estimate, Reservoir, judge_weights
 from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.resampling import effective_size, systematic_resample
+from bayes_pips.inference.resampling import effective_size, longest_rise, systematic_resample
 from bayes_pips.inference.samplers import batch_size, random_key
 from bayes_pips.mdp.planning import Parameters, choices
 from bayes_pips.precision import compiled
@@ -270,14 +269,12 @@ def _next_rise(log_weights: np.ndarray, gains: np.ndarray, strata: list[np.ndarr
     """By the conditional effective sample size (Zhou, Johansen and Aston, 2016), averaged over the strata."""
     parts = [(softmax(log_weights[own]) + 1e-300, gains[own] - gains[own].max()) for own in strata]
 
-    def excess(log_rise: float) -> float:
-        factors = [(shares, np.exp(np.exp(log_rise) * gains)) for shares, gains in parts]
+    def effective_share(rise: float) -> float:
+        factors = [(shares, np.exp(rise * gains)) for shares, gains in parts]
         effective = sum(len(shares) * (shares @ factor) ** 2 / (shares @ factor**2) for shares, factor in factors)
-        return float(effective / len(gains) - _EFFECTIVE)
+        return float(effective / len(gains))
 
-    if excess(np.log(most)) >= 0:
-        return most
-    return float(np.exp(brentq(excess, -40, np.log(most), xtol=0.01))) if excess(-40) > 0 else np.exp(-40)
+    return longest_rise(effective_share, _EFFECTIVE, most)
 
 
 def by_annealing(belief: Belief, event: Event, fitted: Fitted, goal: Goal, generator: np.random.Generator) -> Estimate:

@@ -1,5 +1,7 @@
 """How much work an estimate may take. It is counted in gradients, so that a seed repeats on any machine."""
 
+import math
+
 from bayes_pips.alternative.event import Event
 from bayes_pips.inference.belief import Belief
 from bayes_pips.mdp.chain import DENSE_STATES
@@ -14,7 +16,7 @@ _SOLVES = 7
 
 def _gradient_cost(belief: Belief, event: Event) -> float:
     """Roughly, in nanoseconds on one core."""
-    states, stage = len(event.structure.initial), 3 * belief.concentration[0].size + 4000
+    states, stage = len(event.structure.initial), 3 * math.prod(belief.concentration.shape[1:]) + 4000
     planning: float = len(event.policy) * stage
     if event.structure.criterion.infinite:
         solve = states**3 / 30 + 20 * states**2 if states <= DENSE_STATES else 2e6 + 2000 * states

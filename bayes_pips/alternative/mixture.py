@@ -122,24 +122,20 @@ class _Pivot(NamedTuple):
         return jnp.where(self.is_gamma, jnp.where(value > 0, gamma, -jnp.inf), self.reward.tilted(tilt).log_prob(value))
 
 
-def propose(
-    key: PRNGKeyArray,
-    belief: Belief,
-    event: Event,
-    mixture: Mixture,
-    component: Array,
-    held: tuple[Array, Point] | None = None,
-) -> tuple[Point, Float[Array, ""]]:
-    """A draw from a component, and the log of its tilt's density over the proposal's: −inf outside Alt.
-
-    `held` is a flag and a point. If the flag is set, that point is weighed in place of a new draw.
-    """
+def tilted_draw(key: PRNGKeyArray, belief: Belief, mixture: Mixture, component: Array) -> tuple[Point, Array]:
+    """A draw from a component's tilt, and the two uniforms that `sharpen` needs."""
     draw_key, pivot_key = jax.random.split(key)
-    point = sample_tilted(draw_key, belief, mixture.tilt[component])
-    choice, depth = jax.random.uniform(pivot_key, (2,))
-    if held is not None:
-        point, choice = jnp.where(held[0], held[1], point), jnp.where(held[0], 0, choice)
-    pivot = mixture.pivot[component]
+    return sample_tilted(draw_key, belief, mixture.tilt[component]), jax.random.uniform(pivot_key, (2,))
+
+
+def sharpen(
+    belief: Belief, event: Event, mixture: Mixture, component: Array, point: Point, uniforms: Array
+) -> tuple[Point, Float[Array, ""]]:
+    """The point with its pivot perhaps redrawn, and the log of the tilt's density over the proposal's there.
+
+    That is −inf outside Alt. Uniforms of 0 leave the point as it is.
+    """
+    (choice, depth), pivot = uniforms, mixture.pivot[component]
     tilt = mixture.tilt[component, pivot]
     edge = _edge(belief, event, mixture, component, point)
     # Where the tilt is mild it is already efficient.
@@ -152,3 +148,10 @@ def propose(
     point = jnp.where(jnp.arange(belief.size) == pivot, value, point)
     valid = event.contains(belief.parameters(point)) & (~sharpened | jnp.isfinite(log_tilted))
     return point, jnp.where(valid, jnp.where(sharpened, log_ratio, 0), -jnp.inf)
+
+
+def propose(
+    key: PRNGKeyArray, belief: Belief, event: Event, mixture: Mixture, component: Array
+) -> tuple[Point, Float[Array, ""]]:
+    """A sharpened draw from a component."""
+    return sharpen(belief, event, mixture, component, *tilted_draw(key, belief, mixture, component))

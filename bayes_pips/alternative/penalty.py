@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
 from bayes_pips.alternative.event import Event
@@ -17,14 +16,14 @@ from bayes_pips.alternative.goal import Goal
 from bayes_pips.alternative.moves import Position, hamiltonian_move, point_at, position_of, scales
 from bayes_pips.alternative.weights import Estimate
 from bayes_pips.inference.belief import Belief
-from bayes_pips.inference.resampling import effective_size, systematic_resample
+from bayes_pips.inference.resampling import effective_size, longest_rise, systematic_resample
 from bayes_pips.inference.samplers import random_key
 from bayes_pips.inference.targets import CollapsedTarget
 from bayes_pips.precision import compiled
 
 # The penalty stops rising once this share of the particles has none.
 OUTSIDE = 0.3
-_PARTICLES, _MAX_RUNGS, _EFFECTIVE = 64, 400, 0.8
+_PARTICLES, _MAX_RUNGS, _EFFECTIVE, _STEEPEST = 64, 400, 0.8, 1e26
 # A move goes about this many standard deviations, in at most so many leaps, and is accepted this often.
 _DISTANCE, _MAX_LEAPS, _ACCEPTANCE = 1.5, 12, 0.7
 # With fewer moves a rung, the particles lag, and most runs come out low.
@@ -173,10 +172,9 @@ class _Ladder:
 
 
 def _bearable_rise(violations: np.ndarray) -> float:
-    def surplus(log_rise: float) -> float:
-        return effective_size(-math.exp(log_rise) * violations) / len(violations) - _EFFECTIVE
-
-    return math.exp(brentq(surplus, -60, 60, xtol=0.01) if surplus(60) < 0 else 0)
+    rise = longest_rise(lambda rise: effective_size(-rise * violations) / len(violations), _EFFECTIVE, _STEEPEST)
+    # If most particles are copies of the best, no rise is too steep for them, but the next moves would be stuck.
+    return rise if rise < _STEEPEST else 1.0
 
 
 def _mean_of(runs: list[_Run], rungs: int) -> Estimate:

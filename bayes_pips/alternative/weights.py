@@ -1,5 +1,6 @@
 """Weighted draws given Alt: what they estimate, and how far that can be trusted."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,12 +40,12 @@ class Estimate:
 
 def pareto_k(log_weights: np.ndarray) -> float:
     """ArviZ's tail diagnostic for the weights that are not 0. NaN if they are too few, or have no tail."""
-    from arviz_stats.base import array_stats
-
     finite = np.sort(log_weights[np.isfinite(log_weights)])
     tail = int(np.ceil(min(len(finite) / 5, 3 * np.sqrt(len(finite)))))
     if tail < 10 or finite[-tail + tail // 4] - finite[-tail + 1] < 1e-9:
         return np.nan
+    from arviz_stats.base import array_stats
+
     # psislw negates its input.
     return float(array_stats.psislw(finite[-1] - finite)[1])
 
@@ -97,7 +98,8 @@ def judge_weights(log_weights: np.ndarray, method: str, doubt: str = "") -> Esti
     draws, ess, shape = len(log_weights), effective_size(log_weights), pareto_k(log_weights)
     if ess == 0:
         return Estimate(np.nan, np.nan, method, draws, 0.0, doubt="no draw fell in the alternative set")
-    largest_share = np.exp(log_weights.max() - logsumexp(log_weights))
+    log_total = float(logsumexp(log_weights))
+    largest_share = np.exp(log_weights.max() - log_total)
     # A sample's own variance runs low, and is 0 if every draw is a hit, so its heaviest draw counts twice.
     stderr = np.sqrt(max(1 / ess - 1 / draws, 0) + largest_share**2)
     if ess < MIN_EFFECTIVE_DRAWS:
@@ -105,6 +107,4 @@ def judge_weights(log_weights: np.ndarray, method: str, doubt: str = "") -> Esti
     # Nearly equal weights can show a large k, though no draw has any sway.
     elif shape > MAX_PARETO_K and largest_share > 0.02:
         doubt = f"the weights have a heavy tail (Pareto k = {shape:.2f})"
-    return Estimate(
-        min(float(logsumexp(log_weights) - np.log(draws)), 0.0), float(stderr), method, draws, ess, shape, doubt
-    )
+    return Estimate(min(log_total - math.log(draws), 0.0), float(stderr), method, draws, ess, shape, doubt)

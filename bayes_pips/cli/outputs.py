@@ -1,5 +1,7 @@
 """How every command reports: messages, JSON and output files."""
 
+import atexit
+import gc
 import io
 import json
 import math
@@ -24,6 +26,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 @contextmanager
 def running_command() -> Iterator[None]:
     """Keep compiled code, and show warnings and refusals as sentences, without tracebacks."""
+    # Imports and tracing make millions of lasting objects. By default the collector goes over them again and again, and
+    # once more at exit, which takes a tenth of a short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
         try:

@@ -13,6 +13,7 @@ from scipy.stats import rankdata
 from bayes_pips.checks import whole_number
 from bayes_pips.diagnostics.draws import CELL, cell_coords, doubt_about, require_posterior, verdict
 from bayes_pips.inference.base_posterior import Posterior
+from bayes_pips.inference.observations import require_replicable
 from bayes_pips.io.results import stamp
 
 
@@ -64,6 +65,7 @@ def predictive_check(
     visits, labels, draws = posterior.statistics.visits, posterior.problem.labels, whole_number("draws", draws, 20)
     if not visits.any():
         raise ValueError("There is nothing to check: the statistics hold no visits.")
+    require_replicable(posterior.statistics, draws)
     tree = posterior.sample(draws, seed) if kind == "posterior" else posterior.sample_prior(draws, seed)
     observations, doubt = posterior.observations(tree), doubt_about(tree)
     # The replicates' noise must be independent of the stream that made the draws from the same seed.

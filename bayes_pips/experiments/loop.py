@@ -120,7 +120,8 @@ def _play(
 
     def play_to_stop(index: Array, carry: tuple[Any, Any, Records]) -> tuple[Any, Any, Records]:
         state, learnt = jax.lax.fori_loop(stops[index] + 1, stops[index + 1] + 1, partial(play_one, keys), carry[:2])
-        return state, learnt, jax.tree.map(lambda rows, row: rows.at[index].set(row), carry[2], record(state, learnt))
+        put = partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
+        return state, learnt, jax.tree.map(put, carry[2], record(state, learnt))
 
     if keys[0].ndim:
         play_one, record = jax.vmap(play_one, (0, None, 0)), jax.vmap(record)

@@ -14,7 +14,7 @@ from bayes_pips.inference.draws import SAMPLE, Drawn, draw_log_densities, labell
 from bayes_pips.inference.knowledge import Knowledge
 from bayes_pips.inference.likelihood import joint_model, with_noise_site
 from bayes_pips.inference.model import Model, describe
-from bayes_pips.inference.observations import Observations
+from bayes_pips.inference.observations import Observations, require_replicable
 from bayes_pips.inference.priors import Prior
 from bayes_pips.io.results import stamp
 from bayes_pips.mdp.planning import Parameters, optimal_policy
@@ -146,6 +146,8 @@ class Posterior:
             return self.labelled(self._draws(draws, seed), sparse)
         if sparse:
             raise ValueError("Only the posterior group can be sparse, so leave out log_densities and full.")
+        if full:
+            require_replicable(self.statistics, whole_number("draws", draws))
         tree, densities = self.sample_with_densities(draws, seed)
         observations, coords = self.observations(tree), {dim: tree["posterior"][dim] for dim in SAMPLE}
         tree["log_likelihood"] = observations.log_likelihood(self.eta)

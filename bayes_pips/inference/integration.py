@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
 from bayes_pips.inference.density import Points
 from bayes_pips.inference.optimisation import LogDensity, dots
 from bayes_pips.inference.reference import Reference, Terms
-from bayes_pips.inference.resampling import effective_size, systematic_resample
+from bayes_pips.inference.resampling import effective_size, longest_rise, systematic_resample
 
 # Chains never exchange particles, so their spread measures the error.
 CHAINS, _PARTICLES = 8, 128
@@ -129,12 +128,7 @@ def _effective_share(log_weights: np.ndarray) -> float:
 
 
 def _bearable(ratios: np.ndarray, most: float) -> float:
-    """The longest rung that keeps enough of the particles effective."""
-
-    def surplus(log_share: float) -> float:
-        return _effective_share(np.exp(log_share) * most * ratios) - _EFFECTIVE
-
-    return most * float(np.exp(brentq(surplus, -100, 0, xtol=0.01) if surplus(-100) > 0 else -100))
+    return longest_rise(lambda rise: _effective_share(rise * ratios), _EFFECTIVE, most)
 
 
 class Mass(NamedTuple):

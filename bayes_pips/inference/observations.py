@@ -15,6 +15,17 @@ from bayes_pips.memory import require_memory
 _NEGLIGIBLE = 1e-9
 
 
+def require_replicable(statistics: Statistics, draws: int) -> None:
+    """To be called before drawing, which may take minutes."""
+    size = statistics.visits.size * statistics.problem.states
+    require_memory(48.0 * draws * size, f"{draws:,} replicates", "Ask for fewer draws.")
+    counts = statistics.transition_counts
+    if (fractional := counts != np.round(counts)).any():
+        raise ValueError(
+            f"Only whole counts can be replicated, and one at {statistics.problem.labels.first(fractional)} is not."
+        )
+
+
 class Observations:
     """Of `statistics`, under the dense draws in `group`. `reward_std` is σ unless that is drawn too."""
 
@@ -69,11 +80,6 @@ class Observations:
     def replicated(self, generator: np.random.Generator) -> Replicates:
         """Each statistic of each visited cell, given its visits. The counts are their own scores."""
         statistics, counts = self._statistics, self._statistics.transition_counts
-        if (fractional := counts != np.round(counts)).any():
-            raise ValueError(
-                f"Only whole counts can be replicated, and one at {statistics.problem.labels.first(fractional)} is not."
-            )
-        require_memory(48.0 * len(self._rows) * counts.size, f"{len(self._rows):,} replicates", "Ask for fewer draws.")
         observed, rows = counts[self._cells].astype(np.int64), self._rows.astype(float)
         drawn = np.concatenate(
             [observed[None], generator.multinomial(observed.sum(-1), rows / rows.sum(-1, keepdims=True))]
