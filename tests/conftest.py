@@ -27,10 +27,12 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
 
-# These files run their compiled code for long, or compare its last digits with those of other processes.
-_OPTIMISED = ("real_size", "regret", "reproduction", "simulate", "live", "sweep", "examples")
+# These files run their compiled code for long, or test the last digits that users get.
+_OPTIMISED = ("real_size", "regret", "simulate", "live", "batches", "examples")
 # Of the others, these take longest. They go next, so that no core idles at the end.
 _SLOWEST = (
+    "reproduction",
+    "sweep",
     "priors",
     "priors_dimension",
     "structured",
@@ -52,6 +54,8 @@ def _optimised_only_where_it_pays(request):
     import jax
 
     quick = _name(request.path) not in _OPTIMISED
+    # The processes that a test starts do likewise.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
     if quick != jax.config.values["jax_disable_most_optimizations"]:
         jax.config.update("jax_disable_most_optimizations", quick)
         # The two kinds of code differ in their last digits, so they must not mix.

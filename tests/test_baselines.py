@@ -231,3 +231,19 @@ def test_identify_stops_bpi_ucbvi_by_its_own_rule():
 def test_bad_settings_are_refused(agent_class, options, message):
     with pytest.raises(ValueError, match=message):
         agent_class(**options)
+
+
+def test_termination_unavailable_actions_and_transition_rewards_are_simulated():
+    columns = ([0, 0, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1], [0.25, 0.75, 1, 1], [8, 0, 1, -3])
+    mdp = bp.MDP.from_outcomes(
+        *columns, terminated=[1, 1, 0, 0], state_labels=["=1+1", "b"], action_labels=[-1, 1], horizon=2, initial="=1+1"
+    )
+    prior = bp.priors.paper(support=mdp)
+    agents = [bp.agents.Uniform(prior=prior), bp.agents.PSRL(prior=prior)]
+    runs = bp.simulate(mdp, agents, episodes=4000, seeds=1, checkpoints=1, progress=False)
+    assert not runs["transition_counts"].sel(state="b", action=-1).any() and runs["correct"].all()
+    statistics = bp.statistics_of(runs.sel(agent="Uniform"))
+    gambles, mean = statistics.visits[0, 0, 0], statistics.reward_means[0, 0, 0]
+    assert statistics.visits[1].sum() == 4000 - gambles and abs(mean - 2) < 4 * np.sqrt(12 / gambles)
+    assert statistics.reward_squares[0, 0, 0] == pytest.approx(8 * gambles * mean)
+    assert bp.posterior(statistics).reward_std == 4

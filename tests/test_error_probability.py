@@ -147,3 +147,10 @@ def test_deep_draws_lie_in_alt_and_are_nearly_all_distinct(name):
     transitions, rewards, attrs = alternatives(case, 1000)
     assert case.in_alternative(transitions, rewards).all()
     assert attrs["ess"] > 700 and len(np.unique(rewards, axis=0)) > 800
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_annealing_matches_plain_sampling_with_shared_sparse_rows(seed):
+    family = {"shape": (3, 4, 2), "successors": 2, "shared": True, "unvisited": True, "epsilon": 0.05}
+    case = scaled_to(random_case(np.random.default_rng(seed), **family), -4.5)
+    assert_matches_plain_sampling(case, estimate(case, method="annealing", target_stderr=0.06))

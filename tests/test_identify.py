@@ -175,4 +175,20 @@ def test_bad_tasks_are_refused(options, message):
 def test_the_command_certifies_an_optimal_policy():
     run = json.loads(CliRunner().invoke(main, ["identify", "moca", "--json"]).stdout)["runs"][0]
     assert run["stopped"] and run["correct"] and run["left_out"] == run["loss_bound"] == 0
-    assert "The policy's actions" in CliRunner().invoke(main, ["identify", "moca", "--seeds", "2"]).stdout
+    assert (
+        "The policy's actions"
+        in CliRunner().invoke(main, ["identify", "moca", "--seeds", "2", "--delta", "0.5"]).stdout
+    )
+
+
+def test_simulate_gives_its_epsilon_to_the_agents_and_to_contraction():
+    bandit = bp.MDP(np.ones((1, 1, 2, 1)), [[[0.5, 0.5]]], reward_std=0.5)
+    sharp = bp.agents.SharpPIPS()
+    agents = {"given": sharp, "own": replace(sharp, epsilon=0.05)}
+    runs = bp.simulate(bandit, agents, episodes=4000, seeds=1, epsilon=0.1, checkpoints=1, progress=False)
+    assert ["epsilon=0.1," in text for text in runs["agent_settings"].to_numpy()] == [True, False]
+    run, curve = runs.isel(agent=0).squeeze(), bp.contraction(runs, progress=False).isel(agent=0).squeeze()
+    visits, means = run["transition_counts"].to_numpy(), run["reward_means"].to_numpy()
+    exact = stats.norm.logsf(0.1, means[1] - means[0], 0.5 * np.sqrt((1 / visits).sum()))
+    assert curve["epsilon"] == 0.1 and abs(curve["log_prob"] - exact) < 4 * curve["stderr"]
+    np.testing.assert_allclose(visits, 2000, rtol=0.05)

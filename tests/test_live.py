@@ -44,10 +44,17 @@ def identify(env, **options):
 
 
 def test_identify_certifies_a_policy_through_reset_and_step_alone():
-    result = identify(env := Hidden(), agent=None, epsilon=0.1, seeds=1)
+    result = identify(env := Hidden(), agent=None, initial=10, seeds=1)
     assert result["stopped"].all() and result["episodes"].sum() == env.episodes and "value" not in result
     assert all(bp.evaluate(EASY, policy) == pytest.approx(2.7) for policy in result["policy"].to_numpy())
-    assert result["action"].to_numpy().tolist() == [-1, 0, 1] and "No initial" in result["statement"][0].item()
+    assert result["action"].to_numpy().tolist() == [-1, 0, 1]
+
+
+def test_an_exact_run_that_cannot_end_says_why_once(monkeypatch):
+    monkeypatch.setattr("bayes_pips.experiments.studies.study._PATIENCE", 10)
+    with pytest.warns(UserWarning, match="After 10 episodes, the policy may reach stage 0, state 11.*initial") as seen:
+        result = identify(Hidden(), max_episodes=30)
+    assert len(seen) == 1 and result["episodes"] == 30 and "No initial" in result["statement"].item()
 
 
 def test_a_live_run_depends_on_its_seed_alone():

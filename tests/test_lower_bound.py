@@ -100,3 +100,12 @@ def test_questions_without_an_answer_are_refused():
 def test_one_action_has_an_infinite_rate():
     bound = bp.lower_bound(bandit([0.5]))
     assert bound.gamma == np.inf and bound.episodes(0.1) == 0
+
+
+def test_the_line_in_the_plot_follows_the_prior():
+    mdp, agent = bandit([0.6, 0.4], horizon=3), bp.agents.Uniform(prior=bp.priors.paper(shared_stages=True))
+    shared = bp.simulate(mdp, agent, episodes=20, seeds=2, checkpoints=2, progress=False)
+    curve = bp.contraction(shared, progress=False)
+    assert bp.plot_contraction(curve).lines[-1].get_ydata()[0] == pytest.approx(3 * 0.2**2 / 8, rel=1e-3)
+    with pytest.raises(ValueError, match="another MDP, epsilon, policy or prior"):
+        bp.plot_contraction(curve, bound=bp.lower_bound(mdp))

@@ -154,11 +154,13 @@ def test_with_ties_a_bandit_matches_quadrature_and_its_rate_a_closed_form():
     plt.close("all")
 
 
-@pytest.mark.filterwarnings("ignore:Optimal actions are tied")
 def test_with_ties_a_lock_matches_plain_sampling_on_both_sides():
     mdp = bp.environments.combination_lock(states=3, horizon=3, actions=2, reward_std=0.6)
     runs = bp.simulate(mdp, bp.agents.Uniform(), episodes=90, seeds=1, checkpoints=[2], **QUIET)
-    curve = bp.contraction(runs, right=True, **QUIET).squeeze()
+    # No choice matters in the three states of the last stage, nor back at the start one stage before.
+    with pytest.warns(UserWarning, match="tied at 4 decisions, so any of them counts as right"):
+        curve = bp.contraction(runs, right=True, **QUIET).squeeze()
+    assert curve["ties"] == 4
     for episode in curve["episode"].to_numpy():
         share = share_mistaken(mdp, bp.statistics_of(runs.sel(episode=episode)), 200_000, np.random.default_rng(0))
         found = curve.sel(episode=episode)

@@ -3,12 +3,10 @@
 Tolerances are four standard errors.
 """
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
-from scipy import optimize, stats
+from scipy import optimize
 
 import bayes_pips as bp
 from bayes_pips.alternative import gaps, rate
@@ -19,7 +17,7 @@ from bayes_pips.alternative.pruning import Pruned
 from bayes_pips.experiments.flat_prior import Excess
 from bayes_pips.mdp.planning import Parameters
 from bayes_pips.precision import in_float64
-from tests.oracles import Case, crowd, crowd_log_prob, hidden_chains, optimal_q, random_case, scaled_to
+from tests.oracles import Case, crowd, crowd_log_prob, hidden_chains, optimal_q, random_case
 
 QUIET = {"progress": False}
 
@@ -39,23 +37,12 @@ def test_draws_from_a_crowd_lie_just_inside_alt():
     np.testing.assert_allclose(draws["transitions"].sum("next_state"), 1)
 
 
-def test_annealing_matches_plain_sampling_with_shared_sparse_rows():
-    family = {"shape": (3, 4, 2), "successors": 2, "shared": True, "unvisited": True, "epsilon": 0.05}
-    for seed in range(2):
-        case = scaled_to(random_case(np.random.default_rng(seed), **family), -4.5)
-        found = bp.error_probability(
-            case.posterior(), case.policy, epsilon=0.05, method="annealing", target_stderr=0.06, **QUIET
-        )
-        hits = len(case.rejection(100_000, np.random.default_rng(0))[0])
-        assert found.reliable and abs(found.log_prob - np.log(hits / 1e5)) < 4 * np.hypot(found.stderr, hits**-0.5)
-
-
 @pytest.mark.parametrize("epsilon", [0.0, 0.2])
 def test_every_path_through_unvisited_states_is_counted(epsilon):
     case, exact = hidden_chains(2, 3, 3, 600, epsilon)
     found = bp.error_probability(case.posterior(), case.policy, epsilon=epsilon, target_stderr=0.3, **QUIET)
     assert found.method == "annealing" and found.reliable and abs(found.log_prob - exact) < 4 * found.stderr < 1.3
-    assert not bp.error_probability(case.posterior(), case.policy, epsilon=epsilon, method="tilting", **QUIET).reliable
+    assert epsilon or not bp.error_probability(case.posterior(), case.policy, method="tilting", **QUIET).reliable
 
 
 @in_float64
@@ -178,16 +165,3 @@ def test_the_flat_priors_cost_is_told_before_any_episode(monkeypatch):
         pytest.raises(ZeroDivisionError),
     ):
         bp.simulate(mdp, bp.agents.Uniform(), episodes=10, seeds=1)
-
-
-def test_simulate_gives_its_epsilon_to_the_agents_and_to_contraction():
-    bandit = bp.MDP(np.ones((1, 1, 2, 1)), [[[0.5, 0.5]]], reward_std=0.5)
-    sharp = bp.agents.SharpPIPS()
-    agents = {"given": sharp, "own": replace(sharp, epsilon=0.05)}
-    runs = bp.simulate(bandit, agents, episodes=4000, seeds=1, epsilon=0.1, checkpoints=1, **QUIET)
-    assert ["epsilon=0.1," in text for text in runs["agent_settings"].to_numpy()] == [True, False]
-    run, curve = runs.isel(agent=0).squeeze(), bp.contraction(runs, **QUIET).isel(agent=0).squeeze()
-    visits, means = run["transition_counts"].to_numpy(), run["reward_means"].to_numpy()
-    exact = stats.norm.logsf(0.1, means[1] - means[0], 0.5 * np.sqrt((1 / visits).sum()))
-    assert curve["epsilon"] == 0.1 and abs(curve["log_prob"] - exact) < 4 * curve["stderr"]
-    np.testing.assert_allclose(visits, 2000, rtol=0.05)

@@ -138,17 +138,6 @@ def test_the_plot_keeps_names_as_text_and_marks_doubt(curve):
     assert shown[:3] == [name.replace("$", r"\$") for name in AGENTS] and "not reliable" in shown[-1]
 
 
-def test_the_line_in_the_plot_follows_the_prior():
-    mdp = bp.MDP(np.ones((1, 2, 1)), [[0.6, 0.4]], horizon=3)
-    shared = simulate(
-        mdp, bp.agents.Uniform(prior=bp.priors.paper(shared_stages=True)), episodes=20, seeds=2, checkpoints=2
-    )
-    curve = bp.contraction(shared, progress=False)
-    assert bp.plot_contraction(curve).lines[-1].get_ydata()[0] == pytest.approx(3 * 0.2**2 / 8, rel=1e-3)
-    with pytest.raises(ValueError, match="another MDP, epsilon, policy or prior"):
-        bp.plot_contraction(curve, bound=bp.lower_bound(mdp))
-
-
 def test_a_file_of_format_1_still_opens_whole():
     runs = bp.load(Path(__file__).parent / "reference" / "format_1_runs.nc")
     statistics = bp.statistics_of(runs.sel(agent="Uniform", seed=0, episode=20))
@@ -157,29 +146,6 @@ def test_a_file_of_format_1_still_opens_whole():
     found = bp.contraction(runs, progress=False).sel(agent="Uniform", seed=0, episode=20)
     hits = len(case.rejection(50_000, np.random.default_rng(0))[0])
     assert abs(found["log_prob"] - np.log(hits / 50_000)) < 4 * np.hypot(found["stderr"], hits**-0.5)
-
-
-def test_termination_unavailable_actions_and_transition_rewards_are_simulated():
-    columns = ([0, 0, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1], [0.25, 0.75, 1, 1], [8, 0, 1, -3])
-    mdp = bp.MDP.from_outcomes(
-        *columns, terminated=[1, 1, 0, 0], state_labels=["=1+1", "b"], action_labels=[-1, 1], horizon=2, initial="=1+1"
-    )
-    prior = bp.priors.paper(support=mdp)
-    runs = simulate(
-        mdp, [bp.agents.Uniform(prior=prior), bp.agents.PSRL(prior=prior)], episodes=4000, seeds=1, checkpoints=1
-    )
-    assert not runs["transition_counts"].sel(state="b", action=-1).any() and runs["correct"].all()
-    statistics = bp.statistics_of(runs.sel(agent="Uniform"))
-    gambles, mean = statistics.visits[0, 0, 0], statistics.reward_means[0, 0, 0]
-    assert statistics.visits[1].sum() == 4000 - gambles and abs(mean - 2) < 4 * np.sqrt(12 / gambles)
-    assert statistics.reward_squares[0, 0, 0] == pytest.approx(8 * gambles * mean)
-    assert bp.posterior(statistics).reward_std == 4
-
-
-def test_simulate_accepts_ties_and_contraction_says_how_it_counts_them():
-    runs = simulate(bp.environments.river_swim(), bp.agents.Uniform(), episodes=5, seeds=1)
-    with pytest.warns(UserWarning, match="tied at 12 decisions, so any of them counts as right"):
-        assert bp.contraction(runs)["ties"] == 12
 
 
 def test_a_users_own_agent_runs():

@@ -46,6 +46,9 @@ from bayes_pips.precision import in_float64
 _CHANGING = threading.RLock()
 _READING = ("horizon", "discount", "terminal_values", "states", "actions", "bins", "available", *LAYOUT)
 
+# With ε = 0, a tie or a state that never comes would use up a live system's episodes. After so many, it warns.
+_PATIENCE = 1000
+
 
 class Study:
     """Identification on a real system: `ask` for a policy, play it, and `tell` what happened.
@@ -350,6 +353,7 @@ class Study:
         seed: int | None = int(generator.integers(2**31))
         if path is not None:
             self.save(path)
+        explain_at = math.inf if self.certifier.epsilon else self.episodes + _PATIENCE
         try:
             for goal in (at for at in check_times(limit) if at >= self.episodes):
                 while self.episodes < goal:
@@ -361,8 +365,14 @@ class Study:
                     if path is not None and time.monotonic() - saved_at >= save_every:
                         self.save(path)
                         saved_at = time.monotonic()
-                if (certificate := self._check(last=goal == limit)) or self._state.contradiction:
+                if (certificate := self._check(last=goal >= min(limit, explain_at))) or self._state.contradiction:
                     break
+                if explain_at <= goal < limit:
+                    explain_at = math.inf
+                    warnings.warn(
+                        f"With epsilon = 0 this may never end. After {goal:,} episodes, {certificate.reason}.",
+                        stacklevel=4,
+                    )
             return certificate
         finally:
             if path is not None:
