@@ -54,7 +54,7 @@ def test_an_exact_run_that_cannot_end_says_why_once(monkeypatch):
     monkeypatch.setattr("bayes_pips.experiments.studies.study._PATIENCE", 10)
     with pytest.warns(UserWarning, match="After 10 episodes, the policy may reach stage 0, state 11.*initial") as seen:
         result = identify(Hidden(), max_episodes=30)
-    assert len(seen) == 1 and result["episodes"] == 30 and "No initial" in result["statement"].item()
+    assert len(seen) == 1 and result["episodes"] == 30
 
 
 def test_a_live_run_depends_on_its_seed_alone():
@@ -94,10 +94,11 @@ def test_products_of_discrete_spaces_are_labelled_by_tuples():
 
 def test_the_command_drives_a_registered_environment():
     gymnasium.register("HiddenForTests-v0", Hidden, disable_env_checker=True)
-    arguments = "identify HiddenForTests-v0 --live --horizon 3 --agent uniform --initial 10 --max-episodes 20 --json"
+    arguments = "identify HiddenForTests-v0 --live --horizon 3 --agent uniform --epsilon 0.1 --max-episodes 20 --json"
     assert "reward_bounds" in CliRunner().invoke(main, arguments.split()).stderr
     arguments += " --reward-bounds -5 5"
-    (run,) = json.loads(CliRunner().invoke(main, arguments.split()).stdout)["runs"]
+    assert "No initial" in CliRunner().invoke(main, arguments.split()).stdout
+    (run,) = json.loads(CliRunner().invoke(main, [*arguments.split(), "--initial", "10"]).stdout)["runs"]
     assert run["episodes"] == 20 and not run["stopped"] and "No initial" not in run["statement"]
     assert "does not apply to a live" in CliRunner().invoke(main, [*arguments.split(), "--known-rewards"]).stderr
 
