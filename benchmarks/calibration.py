@@ -55,7 +55,7 @@ def calibrate(prior, replications, seed):
         truth = truths.isel(draw=[index])
         counts = generator.multinomial(VISITS, truth["transitions"].to_numpy()[0])
         means = generator.normal(truth["rewards"].to_numpy()[0], REWARD_STD / np.sqrt(VISITS))
-        after = replace(before, statistics=bp.Statistics.from_counts(counts, means), seed=index + 1)
+        after = replace(before, data=bp.Statistics.from_counts(counts, means), seed=index + 1)
         with warnings.catch_warnings(action="ignore"):
             draws = quantities(after.sample(DRAWS, index + 1).posterior.dataset.isel(chain=0), counts, means)
         doubted += bool(after.doubt)
