@@ -40,8 +40,12 @@ def test_draws_from_a_crowd_lie_just_inside_alt():
 @pytest.mark.parametrize("epsilon", [0.0, 0.2])
 def test_every_path_through_unvisited_states_is_counted(epsilon):
     case, exact = hidden_chains(2, 3, 3, 600, epsilon)
-    found = bp.error_probability(case.posterior(), case.policy, epsilon=epsilon, target_stderr=0.3, **QUIET)
-    assert found.method == "annealing" and found.reliable and abs(found.log_prob - exact) < 4 * found.stderr < 1.3
+    # One estimate's budget can end short of the error that it takes to see a bias of 1.3.
+    options = {"epsilon": epsilon, "target_stderr": 0.3} | QUIET
+    found = [bp.error_probability(case.posterior(), case.policy, seed=seed, **options) for seed in range(2)]
+    assert all(each.method == "annealing" and each.reliable for each in found)
+    stderr = np.hypot(*(each.stderr for each in found)) / 2
+    assert abs(np.mean([each.log_prob for each in found]) - exact) < 4 * stderr < 1.3
     assert epsilon or not bp.error_probability(case.posterior(), case.policy, method="tilting", **QUIET).reliable
 
 
