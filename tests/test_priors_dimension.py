@@ -154,6 +154,12 @@ def test_with_ties_a_bandit_matches_quadrature_and_its_rate_a_closed_form():
     plt.close("all")
 
 
+def test_simulate_accepts_ties_and_contraction_says_how_it_counts_them():
+    runs = bp.simulate(bp.environments.river_swim(), bp.agents.Uniform(), episodes=5, seeds=1, **QUIET)
+    with pytest.warns(UserWarning, match="tied at 12 decisions, so any of them counts as right"):
+        assert bp.contraction(runs)["ties"] == 12
+
+
 def test_with_ties_a_lock_matches_plain_sampling_on_both_sides():
     mdp = bp.environments.combination_lock(states=3, horizon=3, actions=2, reward_std=0.6)
     runs = bp.simulate(mdp, bp.agents.Uniform(), episodes=90, seeds=1, checkpoints=[2], **QUIET)

@@ -46,7 +46,7 @@ def test_every_path_through_unvisited_states_is_counted(epsilon):
     assert all(each.method == "annealing" and each.reliable for each in found)
     stderr = np.hypot(*(each.stderr for each in found)) / 2
     assert abs(np.mean([each.log_prob for each in found]) - exact) < 4 * stderr < 1.3
-    assert epsilon or not bp.error_probability(case.posterior(), case.policy, method="tilting", **QUIET).reliable
+    assert not bp.error_probability(case.posterior(), case.policy, epsilon=epsilon, method="tilting", **QUIET).reliable
 
 
 @in_float64

@@ -5,6 +5,7 @@ resampled and moved between rungs (Del Moral, Doucet and Jasra, 2006). A referen
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -96,9 +97,9 @@ def integrate(target: LogDensity, reference: Reference, generator: np.random.Gen
         ratios, rest = ladder.ratios.reshape(CHAINS, -1), 1 - ladder.beta
         if not np.isfinite(ratios).any():
             return Particles(ladder.points, ratios, rungs, "no draw near the modes was possible")
-        if _effective_share(rest * ratios) >= _EFFECTIVE_AT_LAST:
+        if _effective_share(ratios, rest) >= _EFFECTIVE_AT_LAST:
             break
-        change = _bearable(ratios, rest)
+        change = longest_rise(partial(_effective_share, ratios), _EFFECTIVE, rest)
         log_masses += logsumexp(change * ratios, -1, keepdims=True) - np.log(_PARTICLES)
         ladder.resample(change * ratios)
         ladder.beta += change
@@ -122,13 +123,10 @@ def disagreement(values: Float[np.ndarray, "chain draw"]) -> str:
     return "" if r_hat <= _MAX_R_HAT else f"the chains disagree (R-hat = {r_hat:.2f})"
 
 
-def _effective_share(log_weights: np.ndarray) -> float:
+def _effective_share(ratios: np.ndarray, rise: float) -> float:
     """Among the possible particles, as no shorter rung would save the others."""
+    log_weights = rise * ratios
     return effective_size(log_weights.ravel()) / np.isfinite(log_weights).sum()
-
-
-def _bearable(ratios: np.ndarray, most: float) -> float:
-    return longest_rise(lambda rise: _effective_share(rise * ratios), _EFFECTIVE, most)
 
 
 class Mass(NamedTuple):
